@@ -1,0 +1,1 @@
+"""Data types, source locations and errors."""

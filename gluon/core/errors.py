@@ -1,0 +1,53 @@
+"""The error for every fault that is found before a launch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gluon.core.location import UNKNOWN, Location
+
+
+class CompilationError(Exception):
+    """A mistake in a kernel: its `cause` in words, a `mend` where there is one, and its `location`.
+
+    Code that finds a mistake raises this without a location. Whoever knows the user's line adds it with `at`.
+    """
+
+    def __init__(self, cause: str, mend: str | None = None, location: Location | None = None) -> None:
+        super().__init__(cause, mend, location)
+        self.cause = cause
+        self.mend = mend
+        self.location = location
+
+    def at(self, location: Location) -> CompilationError:
+        """Sets the location, unless a more precise one is known."""
+        if self.location is None and location != UNKNOWN:
+            self.location = location
+        return self
+
+    def __str__(self) -> str:
+        lines = [self.cause]
+        for depth, link in enumerate(self.location.chain() if self.location else ()):
+            lines += _quote(link, "called from" if depth else "at")
+        if self.mend:
+            lines.append(f"Hint: {self.mend}")
+        return "\n".join(lines)
+
+
+def _quote(link: Location, lead: str) -> list[str]:
+    lines = [f"  {lead} {link.file}:{link.line}:{link.column + 1}" + (f", in {link.function}" if link.function else "")]
+    if text := link.source.lstrip():
+        indent = len(link.source) - len(text)
+        lines += [f"    {text}", "    " + " " * max(link.column - indent, 0) + "^"]
+    return lines
+
+
+@contextmanager
+def located(location: Location) -> Iterator[None]:
+    """Gives `location` to any CompilationError that is raised inside without one."""
+    try:
+        yield
+    except CompilationError as error:
+        error.at(location)
+        raise
