@@ -1,0 +1,1 @@
+"""TTGIR: types, operations, the builder, the verifier, its text, and the interface to back ends."""

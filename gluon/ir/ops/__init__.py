@@ -1,0 +1,8 @@
+"""The portable operations. Vendors declare theirs in their own rooms."""
+
+from gluon.ir.ops.arith import *  # noqa: F403
+from gluon.ir.ops.collective import *  # noqa: F403
+from gluon.ir.ops.control import *  # noqa: F403
+from gluon.ir.ops.memory import *  # noqa: F403
+from gluon.ir.ops.shared import *  # noqa: F403
+from gluon.ir.ops.tensor import *  # noqa: F403

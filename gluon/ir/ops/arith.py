@@ -1,0 +1,196 @@
+"""Elementwise arithmetic, comparisons and conversions."""
+
+from collections.abc import Callable
+
+from gluon.core.dtypes import DType, int1
+from gluon.core.errors import CompilationError
+from gluon.ir.declare import OpKind, Trait, op
+from gluon.ir.ops.rules import check_alike, check_choice, check_mask
+from gluon.ir.types import Data, TensorType, Type, element, like
+
+EACH = Trait.ELEMENTWISE
+SYMMETRIC = EACH | Trait.COMMUTATIVE
+INT_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
+FLOAT_PREDICATES = ("oeq", "ogt", "oge", "olt", "ole", "one", "ord", "ueq", "ugt", "uge", "ult", "ule", "une", "uno")
+Domain = tuple[str, Callable[[DType], bool]]
+INTS: Domain = ("integers", DType.is_int)
+FLOATS: Domain = ("fp16, bf16, fp32 or fp64", DType.is_standard_floating)
+ANY_FLOATS: Domain = ("floats", DType.is_floating)
+POINTERS: Domain = ("pointers", lambda dtype: dtype.is_ptr())
+
+
+def _check_domain(name: str, domain: Domain, first: Data, *others: Data) -> Data:
+    dtype = element(first)
+    if not domain[1](dtype):
+        raise CompilationError(f"{name} takes {domain[0]}, not {dtype}", "convert the operand with .to()")
+    for other in others:
+        if other is not first:
+            check_alike(name, first, other)
+            if element(other) is not dtype:
+                raise CompilationError(f"the operands of {name} have different dtypes: {dtype} and {element(other)}")
+    return first
+
+
+@op("arith.constant")
+def constant(*, value: int | float, result: Data) -> Type:
+    """A scalar, or a tensor with one value everywhere. Integers are kept signed; booleans are 0 and 1."""
+    return result
+
+
+@op("ub.poison")
+def poison(*, result: Type) -> Type:
+    return result
+
+
+def _unary(name: str, domain: Domain) -> OpKind:
+    short = name.partition(".")[2]
+
+    def rule(x: Data) -> Type:
+        return _check_domain(short, domain, x)
+
+    return op(name, EACH, called=short)(rule)
+
+
+def _binary(name: str, domain: Domain, traits: int = EACH) -> OpKind:
+    short = name.partition(".")[2]
+
+    def rule(lhs: Data, rhs: Data) -> Type:
+        return _check_domain(short, domain, lhs, rhs)
+
+    return op(name, traits, called=short)(rule)
+
+
+addi = _binary("arith.addi", INTS, SYMMETRIC)
+subi = _binary("arith.subi", INTS)
+muli = _binary("arith.muli", INTS, SYMMETRIC)
+divsi = _binary("arith.divsi", INTS)
+divui = _binary("arith.divui", INTS)
+remsi = _binary("arith.remsi", INTS)
+remui = _binary("arith.remui", INTS)
+andi = _binary("arith.andi", INTS, SYMMETRIC)
+ori = _binary("arith.ori", INTS, SYMMETRIC)
+xori = _binary("arith.xori", INTS, SYMMETRIC)
+shli = _binary("arith.shli", INTS)
+shrsi = _binary("arith.shrsi", INTS)
+shrui = _binary("arith.shrui", INTS)
+minsi = _binary("arith.minsi", INTS, SYMMETRIC)
+minui = _binary("arith.minui", INTS, SYMMETRIC)
+maxsi = _binary("arith.maxsi", INTS, SYMMETRIC)
+maxui = _binary("arith.maxui", INTS, SYMMETRIC)
+mulhiui = _binary("tt.mulhiui", INTS, SYMMETRIC)
+absi = _unary("math.absi", INTS)
+
+addf = _binary("arith.addf", FLOATS, SYMMETRIC)
+subf = _binary("arith.subf", FLOATS)
+mulf = _binary("arith.mulf", FLOATS, SYMMETRIC)
+divf = _binary("arith.divf", FLOATS)
+remf = _binary("arith.remf", FLOATS)
+precise_divf = _binary("tt.precise_divf", FLOATS)
+minnumf = _binary("arith.minnumf", FLOATS, SYMMETRIC)
+maxnumf = _binary("arith.maxnumf", FLOATS, SYMMETRIC)
+minimumf = _binary("arith.minimumf", FLOATS, SYMMETRIC)  # these two propagate NaN
+maximumf = _binary("arith.maximumf", FLOATS, SYMMETRIC)
+negf = _unary("arith.negf", FLOATS)
+absf = _unary("math.absf", ANY_FLOATS)
+ceil = _unary("math.ceil", FLOATS)
+floor = _unary("math.floor", FLOATS)
+exp = _unary("math.exp", FLOATS)
+exp2 = _unary("math.exp2", FLOATS)
+log = _unary("math.log", FLOATS)
+log2 = _unary("math.log2", FLOATS)
+sin = _unary("math.sin", FLOATS)
+cos = _unary("math.cos", FLOATS)
+erf = _unary("math.erf", FLOATS)
+sqrt = _unary("math.sqrt", FLOATS)
+rsqrt = _unary("math.rsqrt", FLOATS)
+precise_sqrt = _unary("tt.precise_sqrt", FLOATS)
+
+
+@op("math.fma", EACH)
+def fma(x: Data, y: Data, z: Data) -> Type:
+    return _check_domain("fma", FLOATS, x, y, z)
+
+
+@op("tt.clampf", EACH, called="clamp")
+def clampf(x: Data, low: Data, high: Data, *, propagate_nan: bool = False) -> Type:
+    return _check_domain("clamp", FLOATS, x, low, high)
+
+
+@op("arith.cmpi", EACH, called="a comparison")
+def cmpi(lhs: Data, rhs: Data, *, predicate: str) -> Type:
+    check_choice("the predicate", predicate, INT_PREDICATES)
+    return like(_check_domain("a comparison", INTS, lhs, rhs), int1)
+
+
+@op("arith.cmpf", EACH, called="a comparison")
+def cmpf(lhs: Data, rhs: Data, *, predicate: str) -> Type:
+    check_choice("the predicate", predicate, FLOAT_PREDICATES)
+    return like(_check_domain("a comparison", FLOATS, lhs, rhs), int1)
+
+
+@op("arith.select", EACH, called="where")
+def select(condition: Data, if_true: Type, if_false: Type) -> Type:
+    """A scalar condition chooses between values of any type."""
+    check_mask(condition)
+    if isinstance(if_true, TensorType) and isinstance(if_false, TensorType):
+        agree = if_true.dtype is if_false.dtype
+    else:
+        agree = if_true == if_false and isinstance(condition, DType)
+    if not agree:
+        raise CompilationError(f"cannot choose between a {if_true} and a {if_false}")
+    return if_true
+
+
+def _cast(name: str, source: Domain, to: Domain, widths: Callable[[int, int], bool] = lambda a, b: True) -> OpKind:
+    """`to` is the dtype of the result."""
+
+    def rule(x: Data, *, to: DType) -> Type:
+        if not (
+            source[1](element(x)) and target[1](to) and widths(element(x).primitive_bitwidth, to.primitive_bitwidth)
+        ):
+            raise CompilationError(f"{name} cannot convert {element(x)} to {to}")
+        return like(x, to)
+
+    target = to
+    return op(name, EACH, called="a cast")(rule)
+
+
+_ANY: Domain = ("anything", lambda dtype: True)
+extsi = _cast("arith.extsi", INTS, INTS, int.__lt__)
+extui = _cast("arith.extui", INTS, INTS, int.__lt__)
+trunci = _cast("arith.trunci", INTS, INTS, int.__gt__)
+extf = _cast("arith.extf", FLOATS, FLOATS, int.__lt__)
+truncf = _cast("arith.truncf", FLOATS, FLOATS, int.__gt__)
+sitofp = _cast("arith.sitofp", INTS, FLOATS)
+uitofp = _cast("arith.uitofp", INTS, FLOATS)
+fptosi = _cast("arith.fptosi", FLOATS, INTS)
+fptoui = _cast("arith.fptoui", FLOATS, INTS)
+bitcast = _cast("tt.bitcast", _ANY, _ANY, int.__eq__)
+int_to_ptr = _cast("tt.int_to_ptr", INTS, POINTERS, int.__eq__)
+ptr_to_int = _cast("tt.ptr_to_int", POINTERS, INTS, int.__eq__)
+
+
+@op("tt.fp_to_fp", EACH, called="a cast")
+def fp_to_fp(x: Data, *, to: DType, rounding: str | None = None) -> Type:
+    """Conversions to or from fp8, which saturate, and those that round toward zero."""
+    check_choice("the rounding", rounding, (None, "rtne", "rtz"))
+    _check_domain("a float conversion", ANY_FLOATS, x)
+    return _check_domain("a float conversion", ANY_FLOATS, like(x, to))
+
+
+@op("tt.extern_elementwise", EACH, called="an external function")
+def extern_elementwise(
+    args: list[Data], *, symbol: str, pure: bool = True, libname: str = "", libpath: str = "", to: DType
+) -> Type:
+    check_alike(symbol, *args)
+    return like(args[0], to) if args else to
+
+
+@op("tt.elementwise_inline_asm", EACH, called="inline_asm_elementwise")
+def inline_asm(
+    args: list[Data], *, asm: str, constraints: str, pure: bool, pack: int, result: list[Data]
+) -> list[Type]:
+    check_alike("inline_asm_elementwise", *args, *result)
+    if pack < 1:
+        raise CompilationError(f"pack must be positive, not {pack}")
+    return list(result)

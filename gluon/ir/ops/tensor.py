@@ -1,0 +1,104 @@
+"""Making tiles and changing their shape or layout. `gluon.layouts.infer` gives the layouts of the results."""
+
+from math import prod
+
+from gluon.core.dtypes import DType, bfloat16, float16, int8, int32
+from gluon.core.errors import CompilationError
+from gluon.ir.declare import Trait, op
+from gluon.ir.ops.rules import check_axis, check_dtype, check_order, check_result
+from gluon.ir.types import Data, TensorType, Type, element, shape_of
+from gluon.layouts import infer
+
+
+@op("tt.make_range", called="arange")
+def make_range(*, start: int, end: int, result: TensorType) -> Type:
+    if not -(2**31) <= start < end <= 2**31 - 1:
+        raise CompilationError(f"arange needs start < end, both within int32, not {start} and {end}")
+    return check_result(result, int32, [end - start], result.layout)
+
+
+@op("tt.splat")
+def splat(src: DType, *, result: TensorType) -> Type:
+    return check_result(result, src, result.shape, result.layout)
+
+
+@op("tt.unsplat")
+def unsplat(src: TensorType) -> Type:
+    if prod(src.shape) != 1:
+        raise CompilationError(f"only a tensor of one element can become a scalar, not a {src}")
+    return src.dtype
+
+
+@op("tt.expand_dims")
+def expand_dims(src: TensorType, *, axis: int, result: TensorType) -> Type:
+    check_axis(axis, src.rank + 1)
+    shape = (*src.shape[:axis], 1, *src.shape[axis:])
+    return check_result(result, src.dtype, shape, infer.expanded(src.layout, src.shape, axis))
+
+
+@op("tt.broadcast")
+def broadcast(src: TensorType, *, result: TensorType) -> Type:
+    if src.rank != result.rank or any(old not in (1, new) for old, new in zip(src.shape, result.shape)):
+        raise CompilationError(f"cannot broadcast the shape {list(src.shape)} to {list(result.shape)}")
+    return check_result(result, src.dtype, result.shape, result.layout)
+
+
+@op("tt.reshape")
+def reshape(src: TensorType, *, allow_reorder: bool = False, result: TensorType) -> Type:
+    if prod(src.shape) != prod(result.shape):
+        raise CompilationError(f"cannot reshape {list(src.shape)} to {list(result.shape)}: the element counts differ")
+    layout = result.layout if allow_reorder else infer.reshaped(src.layout, src.shape, result.shape)
+    return check_result(result, src.dtype, result.shape, layout)
+
+
+@op("tt.trans", called="permute")
+def trans(src: TensorType, *, order: tuple[int, ...], result: TensorType) -> Type:
+    check_order(order, src.rank)
+    return check_result(
+        result, src.dtype, [src.shape[dim] for dim in order], infer.permuted(src.layout, src.shape, order)
+    )
+
+
+@op("tt.join", Trait.SAME_OPERANDS)
+def join(lhs: TensorType, rhs: TensorType, *, result: TensorType) -> Type:
+    check_dtype("the second operand of join", rhs, lhs.dtype)
+    return check_result(result, lhs.dtype, (*lhs.shape, 2), result.layout)
+
+
+@op("tt.split")
+def split(src: TensorType, *, result: list[TensorType]) -> list[Type]:
+    if src.shape[-1] != 2 or src.rank < 2:
+        raise CompilationError(
+            f"split needs a last dimension of 2 after at least one other, not the shape {list(src.shape)}"
+        )
+    infer.split(src.layout, src.shape)
+    return [check_result(result[0], src.dtype, src.shape[:-1], result[0].layout)] * 2
+
+
+@op("ttg.fp4_to_fp")
+def fp4_to_fp(src: TensorType, *, axis: int, result: TensorType) -> Type:
+    """Each byte holds two e2m1 numbers, the first in its low bits."""
+    check_dtype("packed fp4", src, int8)
+    check_dtype("the result of fp4_to_fp", result, float16, bfloat16)
+    check_axis(axis, src.rank)
+    shape = [extent * 2 if dim == axis else extent for dim, extent in enumerate(src.shape)]
+    return check_result(result, result.dtype, shape, infer.fp4_unpacked(src.layout, src.shape, axis))
+
+
+def _relaid(src: Data, result: TensorType) -> Type:
+    return check_result(result, element(src), shape_of(src), result.layout)
+
+
+@op("ttg.convert_layout")
+def convert_layout(src: TensorType, *, result: TensorType) -> Type:
+    return _relaid(src, result)
+
+
+@op("gluon.set_auto_layout")
+def set_auto_layout(src: TensorType, *, result: TensorType) -> Type:
+    if src.layout.is_resolved or not result.layout.is_resolved:
+        raise CompilationError(
+            "set_auto_layout gives a concrete layout to a tensor with an AutoLayout",
+            "use gl.convert_layout to change a concrete layout",
+        )
+    return _relaid(src, result)

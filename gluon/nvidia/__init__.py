@@ -1,0 +1,1 @@
+"""The back end for NVIDIA GPUs, and their host tensor descriptors."""

@@ -1,0 +1,5 @@
+"""NVIDIA's operations. Those that Triton lacks are in the dialect `glx`."""
+
+from gluon.nvidia.ops.sync import *  # noqa: F403
+from gluon.nvidia.ops.tma import *  # noqa: F403
+from gluon.nvidia.ops.wgmma import *  # noqa: F403

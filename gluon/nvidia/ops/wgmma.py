@@ -1,0 +1,38 @@
+"""Hopper's asynchronous warpgroup MMA."""
+
+from gluon.core.dtypes import DType
+from gluon.ir.backend import Site
+from gluon.ir.declare import Keeps, ReadsAsync, Trait, op
+from gluon.ir.ops.rules import check_mask, check_matmul
+from gluon.ir.ops.shared import check_pending
+from gluon.ir.types import SharedType, TensorType, Type
+
+
+@op("ttng.warp_group_dot", Trait.ORDERED, needs="wgmma")
+def warpgroup_mma(
+    a: ReadsAsync[SharedType | TensorType],
+    b: ReadsAsync[SharedType],
+    acc: TensorType,
+    use_acc: DType | None = None,
+    *,
+    input_precision: str = "tf32",
+    max_num_imprecise_acc: int = 0,
+    is_async: bool = False,
+    site: Site,
+) -> Type:
+    """Unless `is_async`, it has finished for its own warpgroup when it returns.
+
+    The back end turns that form into the asynchronous one and a wait before it plans barriers.
+    """
+    from gluon.nvidia.wgmma_plan import plan_wgmma
+
+    check_matmul(a, b, acc)
+    check_mask(use_acc)
+    plan_wgmma(a, b, acc, site.num_warps)
+    return acc
+
+
+@op("ttng.warp_group_dot_wait", Trait.ORDERED | Trait.COMPLETES | Trait.FORWARDS, needs="wgmma")
+def warpgroup_mma_wait(deps: list[Keeps[SharedType | TensorType]], *, pendings: int) -> list[Type]:
+    check_pending(pendings)
+    return list(deps)
