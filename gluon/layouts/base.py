@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Hashable, Sequence
+from dataclasses import fields
+from functools import cached_property, lru_cache
 from math import prod
+from typing import Any
 
-from gluon.layouts import gf2
+from gluon.core.errors import CompilationError
+from gluon.layouts import arguments, gf2
 from gluon.layouts.linear import LinearLayout, Shape, padded_shape, unflatten
 
 
 class Layout(ABC):
-    """Immutable and hashable. A bad argument or a shape that does not fit raises CompilationError."""
+    """Immutable and hashable. A bad argument or a shape that does not fit raises CompilationError.
+
+    A subclass is a `@dataclass(frozen=True, eq=False, repr=False)` whose `__post_init__` checks its arguments.
+    """
 
     @property
     @abstractmethod
@@ -25,9 +31,94 @@ class Layout(ABC):
     @abstractmethod
     def _linear(self, shape: Shape) -> LinearLayout: ...
 
+    def allows_extent(self, dim: int, extent: int) -> bool:
+        """Whether the layout is made for this extent, which is not a power of two."""
+        return False
+
+    def check_shape(self, shape: Sequence[int]) -> None:
+        """Raises unless the shape has our rank, and extents that we can lay out."""
+        if len(shape) != self.rank:
+            raise CompilationError(
+                f"the layout has rank {self.rank}, but the shape {list(shape)} has rank {len(shape)}: {self}",
+                self._rank_mend(len(shape)),
+            )
+        for dim, extent in enumerate(shape):
+            if extent < 1:
+                raise CompilationError(f"each extent must be positive, but the shape is {list(shape)}")
+            if not gf2.is_power_of_two(extent) and not self.allows_extent(dim, extent):
+                raise CompilationError(
+                    f"the extent {extent} in the shape {list(shape)} is not a power of two", self._extent_mend(extent)
+                )
+
+    def _rank_mend(self, rank: int) -> str:
+        return f"use a layout of rank {rank}"
+
+    def _extent_mend(self, extent: int) -> str:
+        return f"round it up to {1 << gf2.log2(extent)} and mask the rest"
+
+    def check_fits(self, shape: Sequence[int], num_warps: int, warp_size: int, num_ctas: int = 1) -> None:
+        """Raises unless a tile of this shape can have the layout in code that these warps and CTAs run."""
+        self.linear(shape)
+
+    def _check_ctas(self, ctas: int, num_ctas: int) -> None:
+        if ctas != num_ctas:
+            raise CompilationError(
+                f"the layout spans {counted(ctas, 'CTA')}, but the kernel has num_ctas={num_ctas}: {self}",
+                f"launch with num_ctas={ctas}, or give the layout a cga_layout (or block_bases) of length "
+                f"{gf2.log2(num_ctas)}",
+            )
+
+    def _set(self, **values: Any) -> None:
+        """Stores checked arguments, from `__post_init__`."""
+        self.__dict__.update(values)
+
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments that make this layout again."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
+
+    @cached_property
+    def _key(self) -> Hashable:
+        return type(self), *map(_plain, self.arguments().values())
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Layout):
+            return NotImplemented
+        return self is other or self._key == other._key
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.arguments().items())})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _remake, (type(self), self.arguments())  # the cached hash holds in this process only
+
+    def mangle(self) -> str:
+        """A name that differs between layouts, and that can be part of an identifier."""
+        return "".join(char if char.isalnum() else "_" for char in repr(self))
+
+
+def _plain(value: Any) -> Hashable:
+    return tuple(map(_plain, value)) if isinstance(value, list) else value
+
+
+def _remake(kind: type[Layout], keywords: dict[str, Any]) -> Layout:
+    return kind(**keywords)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
 
 @lru_cache(maxsize=8192)
 def _linear(layout: Layout, shape: Shape) -> LinearLayout:
+    shape = tuple(arguments.integers(shape, "the shape"))
+    layout.check_shape(shape)
     return layout._linear(shape)
 
 
@@ -46,6 +137,34 @@ class DistributedLayout(Layout):
         """
         return _registers(self, tuple(shape))
 
+    def _rank_mend(self, rank: int) -> str:
+        if rank == self.rank - 1:
+            return "drop a dimension of the layout with SliceLayout(dim, layout)"
+        return super()._rank_mend(rank)
+
+    def check_fits(self, shape: Sequence[int], num_warps: int, warp_size: int, num_ctas: int = 1) -> None:
+        if not self.is_resolved:
+            return
+        linear = self.linear(shape)
+        if (lanes := linear.size("lane")) != warp_size:
+            raise CompilationError(
+                f"the layout has {counted(lanes, 'lane')} (threads per warp), but the warp size of this target is "
+                f"{warp_size}: {self}",
+                self._lanes_mend(warp_size),
+            )
+        if (warps := linear.size("warp")) != num_warps:
+            raise CompilationError(
+                f"the layout spans {counted(warps, 'warp')}, but this code runs with num_warps={num_warps}: {self}",
+                f"{self._warps_mend(num_warps)}, or run it with num_warps={warps}",
+            )
+        self._check_ctas(linear.size("block"), num_ctas)
+
+    def _lanes_mend(self, warp_size: int) -> str:
+        return "use a layout that is made for this target"
+
+    def _warps_mend(self, num_warps: int) -> str:
+        return f"make the product of warps_per_cta {num_warps}"
+
 
 @lru_cache(maxsize=8192)
 def _registers(layout: DistributedLayout, shape: Shape) -> tuple[int, ...]:
@@ -63,12 +182,17 @@ class SharedLayout(Layout):
         """Bytes that the start of a tile must be a multiple of."""
         return 16
 
+    def check_fits(self, shape: Sequence[int], num_warps: int, warp_size: int, num_ctas: int = 1) -> None:
+        """Dimensions before the last `rank` count stages. Without block bases, each CTA has a tile of its own."""
+        stages = max(len(shape) - self.rank, 0)
+        if any(count < 1 for count in shape[:stages]):
+            raise CompilationError(f"each extent must be positive, but the shape is {list(shape)}")
+        if (ctas := self.linear(shape[stages:]).size("block")) > 1:
+            self._check_ctas(ctas, num_ctas)
+
     def offsets(self, shape: Sequence[int]) -> tuple[int, ...]:
         """For each bit of a flat index, the offset that it selects within the CTA that holds it, before padding."""
-        linear = self.linear(shape)
-        basis = gf2.Basis(linear["offset"] + linear["block"])
-        local = linear.size("offset") - 1
-        return tuple((basis.solve(unit) or 0) & local for unit in gf2.units(gf2.log2(prod(linear.shape))))
+        return _offsets(self, tuple(shape))
 
     def padding(self, shape: Sequence[int]) -> tuple[tuple[int, int], ...]:
         """Pairs (interval, amount): offset i lies at i + sum(i // interval * amount). Intervals are powers of two.
@@ -81,3 +205,37 @@ class SharedLayout(Layout):
         """The elements from the start of one tile to the start of the next, in one CTA."""
         size = self.linear(shape).size("offset")
         return size + sum(size // interval * amount for interval, amount in self.padding(shape))
+
+
+@lru_cache(maxsize=8192)
+def _offsets(layout: SharedLayout, shape: Shape) -> tuple[int, ...]:
+    linear = layout.linear(shape)
+    basis = gf2.Basis(linear["offset"] + linear["block"])
+    local = linear.size("offset") - 1
+    return tuple((basis.solve(unit) or 0) & local for unit in gf2.units(gf2.log2(prod(linear.shape))))
+
+
+def equivalent(a: Layout, b: Layout, shape: Sequence[int]) -> bool:
+    """Whether two layouts put a tile of this shape in the same place, however they are spelled.
+
+    The order of registers counts, but registers that only hold copies do not. A layout that cannot hold the shape
+    is equivalent to no other.
+    """
+    if a == b:
+        return True
+    try:
+        return _placement(a, tuple(shape)) == _placement(b, tuple(shape))
+    except CompilationError:
+        return False
+
+
+def _placement(layout: Layout, shape: Shape) -> Hashable:
+    if isinstance(layout, SharedLayout):
+        tile = shape[max(len(shape) - layout.rank, 0) :]
+        linear = layout.linear(tile)
+        padding = sorted(pair for pair in layout.padding(tile) if pair[0] <= linear.size("offset"))
+        return layout.offsets(tile), linear["block"], tuple(padding), layout.footprint(tile), len(tile)
+    linear = layout.linear(shape)
+    if isinstance(layout, DistributedLayout):
+        return linear.replace(register=gf2.independent(linear["register"]))
+    return linear

@@ -1,0 +1,275 @@
+"""The layouts of NVIDIA's tensor cores, in registers and in shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from gluon.core.errors import CompilationError
+from gluon.layouts import arguments, cga, gf2
+from gluon.layouts.base import SharedLayout
+from gluon.layouts.cga import Bases
+from gluon.layouts.distributed import AccumulatorLayout
+from gluon.layouts.linear import LinearLayout, Shape, padded_shape
+from gluon.layouts.shared import swizzled
+
+TMA_BOX_LIMIT = 256  # elements along each dimension of one copy
+SWIZZLE_ROWS = 8  # a swizzle pattern repeats after this many rows
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NVMMADistributedLayout(AccumulatorLayout):
+    """The accumulator of `mma_v2` (version [2, 0]) or of `warpgroup_mma` (version [3, 0]).
+
+    `instr_shape` is what one warp computes at a time: [16, 8] for version 2, and [16, N, K] for version 3. If N is
+    not a power of two, the layout holds tiles of N columns.
+    """
+
+    version: Sequence[int]
+    warps_per_cta: Sequence[int]
+    instr_shape: Sequence[int]
+    cga_layout: Bases = ()
+
+    def __post_init__(self) -> None:
+        warps = arguments.sizes(self.warps_per_cta, "warps_per_cta")
+        self._set(
+            version=arguments.integers(self.version, "version", 2),
+            warps_per_cta=warps,
+            instr_shape=arguments.integers(self.instr_shape, "instr_shape"),
+            cga_layout=cga.checked(self.cga_layout, len(warps)),
+        )
+        if self.version[0] == 2:
+            self._check_v2()
+        elif self.version[0] == 3:
+            self._check_v3()
+        else:
+            raise CompilationError(
+                f"there is no MMA layout of version {self.version}", "use [2, 0] for mma_v2 or [3, 0] for warpgroup_mma"
+            )
+
+    def _check_v2(self) -> None:
+        if self.rank not in (2, 3):
+            raise CompilationError(f"an MMA layout has rank 2 or 3, but warps_per_cta is {self.warps_per_cta}")
+        if self.instr_shape != (wanted := [1, 16, 8][-self.rank :]):
+            raise CompilationError(
+                f"a version 2 MMA has no instruction shape {self.instr_shape}", f"use instr_shape={wanted}"
+            )
+
+    def _check_v3(self) -> None:
+        if self.rank != 2:
+            raise CompilationError(f"a version 3 MMA layout has rank 2, but warps_per_cta is {self.warps_per_cta}")
+        m, n, k = self.instr_shape if len(self.instr_shape) == 3 else (0, 0, 0)
+        if m != 16 or n % 8 or not 8 <= n <= 256 or not gf2.is_power_of_two(k):
+            raise CompilationError(
+                f"a version 3 MMA (wgmma) has no instruction shape {self.instr_shape}",
+                "use instr_shape=[16, N, K], with N a multiple of 8 up to 256, and K = 256 // the operands' bit width",
+            )
+        if not gf2.is_power_of_two(n) and (self.warps_per_cta[1] > 1 or cga.splits(self.cga_layout, 2)[1] > 1):
+            raise CompilationError(
+                f"instr_shape's N of {n} is not a power of two, so warps and CTAs cannot share out the columns",
+                f"use warps_per_cta=[{prod(self.warps_per_cta)}, 1]",
+            )
+
+    @property
+    def rank(self) -> int:
+        return len(self.warps_per_cta)
+
+    @property
+    def _columns(self) -> int:
+        return self.instr_shape[1] if self.version[0] == 3 else 8
+
+    def allows_extent(self, dim: int, extent: int) -> bool:
+        return dim == 1 and extent == self._columns
+
+    def _warps(self, skip: int | None = None) -> LinearLayout:
+        order = [0, 1] if self.version[0] == 3 else arguments.row_major(self.rank)  # a warpgroup is a column of warps
+        return LinearLayout.identity("warp", self.warps_per_cta, order, skip)
+
+    def _linear(self, shape: Shape) -> LinearLayout:
+        m, n = self.rank - 2, self.rank - 1
+        if shape[n] > self._columns and not gf2.is_power_of_two(self._columns):
+            raise CompilationError(
+                f"an instr_shape with N = {self._columns} cannot cover the {shape[n]} columns of {list(shape)}",
+                "make N a power of two, or equal to the number of columns",
+            )
+        fragment = LinearLayout.steps(
+            self.rank,
+            ("register", 2, n),
+            ("lane", 4, n),
+            ("lane", 8, m),
+            ("register", 2, m),
+            ("register", self._columns // 8, n),
+        )
+        return cga.distribute(fragment * self._warps(), arguments.row_major(self.rank), self.cga_layout, shape)
+
+    def check_operand(self, index: int, k_width: int) -> None:
+        if not gf2.is_power_of_two(k_width):
+            raise CompilationError(
+                f"k_width must be a positive power of two for an MMA operand, not {k_width}",
+                "use 32 // the bit width of the operand: 2 for float16",
+            )
+        if index == 1 and self.version[0] == 3:
+            raise CompilationError(
+                "operand 1 (B) of a version 3 MMA cannot be in registers", "pass B to warpgroup_mma in shared memory"
+            )
+
+    def operand_allows_k(self, index: int, k_width: int, extent: int) -> bool:
+        return self.version[0] == 3 and extent % (8 * k_width) == 0
+
+    def operand_linear(self, index: int, k_width: int, shape: Shape) -> LinearLayout:
+        k, other = self.operand_dims(index)
+        fragment = LinearLayout.steps(
+            self.rank,
+            ("register", k_width, k),
+            ("lane", 4, k),
+            ("lane", 8, other),
+            ("register", 2 - index, other),  # A has 16 rows, B has 8 columns
+            ("register", 2, k),
+        )
+        return self.distribute_operand(fragment * self._warps(skip=k), index, shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NVMMASharedLayout(SharedLayout):
+    """What TMA writes and the tensor cores read: a row of boxes, each `swizzle_byte_width` wide and swizzled.
+
+    The last dimension is contiguous, or the first if `transposed`. With `fp4_padded`, every 8 bytes are followed by
+    8 unused ones. With `ragged`, the rows of a rank-2 tile may be any multiple of 8, and its columns any multiple of
+    the swizzle's width.
+    """
+
+    swizzle_byte_width: int
+    element_bitwidth: int
+    rank: int = field(default=2)
+    transposed: bool = False
+    fp4_padded: bool = False
+    cga_layout: Bases = ()
+    ragged: bool = False
+
+    def __post_init__(self) -> None:
+        rank = arguments.one_of(self.rank, range(1, 6), "the rank of an NVMMASharedLayout")
+        self._set(
+            swizzle_byte_width=arguments.one_of(self.swizzle_byte_width, (0, 32, 64, 128), "swizzle_byte_width"),
+            element_bitwidth=arguments.one_of(self.element_bitwidth, (8, 16, 32, 64), "element_bitwidth"),
+            rank=rank,
+            transposed=arguments.flag(self.transposed, "transposed"),
+            fp4_padded=arguments.flag(self.fp4_padded, "fp4_padded"),
+            cga_layout=cga.checked(self.cga_layout, rank),
+            ragged=arguments.flag(self.ragged, "ragged"),
+        )
+        if self.fp4_padded and self.element_bitwidth != 8:
+            raise CompilationError(
+                f"fp4_padded is for pairs of fp4 values in bytes, but element_bitwidth is {self.element_bitwidth}"
+            )
+        if self.ragged and (rank != 2 or not self.swizzle_byte_width):
+            raise CompilationError("a ragged NVMMASharedLayout must have rank 2 and a swizzle of 32, 64 or 128 bytes")
+
+    @staticmethod
+    def get_default_for(
+        block_shape: Sequence[int],
+        dtype: Any,
+        transposed: bool = False,
+        fp4_padded: bool = False,
+        cga_layout: Bases | None = None,
+        ragged: bool = False,
+    ) -> NVMMASharedLayout:
+        """The layout with the widest swizzle that the shape allows, which takes the fewest copies and MMAs."""
+        shape = arguments.integers(block_shape, "block_shape")
+        bits = getattr(arguments.unwrap(dtype), "primitive_bitwidth", None)
+        if bits is None:
+            raise CompilationError(f"get_default_for takes a dtype such as gl.float16, not {dtype!r}")
+        plain = NVMMASharedLayout(0, bits, len(shape), transposed, fp4_padded, cga_layout)  # type: ignore[arg-type]
+        local = list(cga.shape_per_cta(plain.cga_layout, shape))
+        row_bytes = local.pop(plain.contiguous_dim) * bits // 8 << plain.fp4_padded
+        widths = [width for width in (128, 64, 32) if row_bytes % width == 0 and prod(local) >= SWIZZLE_ROWS]
+        return NVMMASharedLayout(
+            max(widths, default=0), bits, len(shape), transposed, fp4_padded, plain.cga_layout, ragged
+        )
+
+    def arguments(self) -> dict[str, Any]:
+        keywords = super().arguments()
+        if not self.ragged:
+            del keywords["ragged"]
+        return keywords
+
+    @property
+    def alignment(self) -> int:
+        return SWIZZLE_ROWS * max(self.swizzle_byte_width, 16)  # the hardware swizzles absolute addresses
+
+    @property
+    def contiguous_dim(self) -> int:
+        return 0 if self.transposed else self.rank - 1
+
+    @property
+    def _row_dims(self) -> list[int]:
+        return [dim for dim in arguments.row_major(self.rank) if dim != self.contiguous_dim]
+
+    @property
+    def _span(self) -> int:
+        """The elements in one row of a swizzled box."""
+        return self.swizzle_byte_width * 8 // self.element_bitwidth >> self.fp4_padded
+
+    def allows_extent(self, dim: int, extent: int) -> bool:
+        step = self._span if dim == self.contiguous_dim else SWIZZLE_ROWS
+        return self.ragged and extent % step == 0 and cga.splits(self.cga_layout, self.rank)[dim] == 1
+
+    def _extent_mend(self, extent: int) -> str:
+        if not self.ragged:
+            return super()._extent_mend(extent)
+        return f"a ragged tile has a multiple of 8 rows and of {self._span} columns, and CTAs cannot split that extent"
+
+    def tma_box(self, shape: Sequence[int]) -> Shape:
+        """The shape that one TMA copy moves, for a tile of this shape."""
+        self.check_shape(shape)
+        local = cga.shape_per_cta(self.cga_layout, shape)
+        box = [_box_extent(extent) for extent in local]
+        if self.swizzle_byte_width:
+            if local[self.contiguous_dim] < self._span:
+                raise self._too_small(shape, f"{self._span} elements along dimension {self.contiguous_dim}")
+            box[self.contiguous_dim] = self._span
+        return tuple(box)
+
+    def _too_small(self, shape: Sequence[int], need: str) -> CompilationError:
+        return CompilationError(
+            f"the shape {list(shape)} is too small for a swizzle of {self.swizzle_byte_width} bytes, which needs at "
+            f"least {need}{' in each CTA' * bool(self.cga_layout)}",
+            "use a smaller swizzle_byte_width; NVMMASharedLayout.get_default_for(shape, dtype) picks one that fits",
+        )
+
+    def _linear(self, shape: Shape) -> LinearLayout:
+        self.tma_box(shape)
+        shape = padded_shape(shape)
+        box, order = self.tma_box(shape), [self.contiguous_dim, *self._row_dims]
+        piece = LinearLayout.identity("offset", box, order)
+        if self.swizzle_byte_width:
+            if prod(box) < self._span * SWIZZLE_ROWS:
+                raise self._too_small(shape, f"{SWIZZLE_ROWS} rows")
+            piece, order = self._swizzle(piece), order[::-1]  # boxes follow each other down the rows first
+        piece = piece.resize(cga.shape_per_cta(self.cga_layout, shape), "offset", order)
+        return cga.spread(piece, self.cga_layout, shape)
+
+    def _swizzle(self, box: LinearLayout) -> LinearLayout:
+        if self.fp4_padded:
+            box = box.replace(offset=[*box["offset"][:3], 0, *box["offset"][3:]])
+        width, vec = self.swizzle_byte_width, 128 // self.element_bitwidth
+        return swizzled(box, self._span << self.fp4_padded, vec, 128 // width, width // 16, SWIZZLE_ROWS)
+
+    def padding(self, shape: Sequence[int]) -> tuple[tuple[int, int], ...]:
+        if not self.ragged:
+            return ()
+        rows, width = shape[self._row_dims[0]], self._span << self.fp4_padded
+        missing = (1 << gf2.log2(rows)) - rows
+        return (((rows + missing) * width, -missing * width),) if missing else ()
+
+    def footprint(self, shape: Sequence[int]) -> int:
+        columns = shape[self.contiguous_dim]
+        return super().footprint(shape) * columns >> gf2.log2(columns)
+
+
+def _box_extent(extent: int) -> int:
+    """The longest piece within TMA's limit that divides an extent, and that keeps swizzle patterns whole."""
+    if extent <= TMA_BOX_LIMIT:
+        return extent
+    return next(size for size in range(TMA_BOX_LIMIT, 0, -SWIZZLE_ROWS) if extent % size == 0)

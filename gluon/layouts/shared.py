@@ -1,0 +1,229 @@
+"""The shared-memory layouts that every target has."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from gluon.core.errors import CompilationError
+from gluon.layouts import arguments, cga, gf2
+from gluon.layouts.base import SharedLayout
+from gluon.layouts.cga import Bases
+from gluon.layouts.distributed import check_covers
+from gluon.layouts.linear import LinearLayout, Shape
+
+
+def swizzled(tile: LinearLayout, columns: int, vec: int, per_phase: int, max_phase: int, rows: int) -> LinearLayout:
+    """XORs the phase of each row into its vectors' positions. The low offset bits count `columns`, then `rows`."""
+    bases = list(tile["offset"])
+    first = gf2.log2(columns)
+    for bit in range(gf2.log2(rows)):
+        phase = (1 << bit) // per_phase % max_phase
+        bases[first + bit] ^= gf2.apply(bases, vec * phase % columns)
+    return tile.replace(offset=bases)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SwizzledSharedLayout(SharedLayout):
+    """Rows along `order[0]`, in which vector v of row r lies at position v ^ (r // per_phase % max_phase).
+
+    A vector is `vec` elements. `SwizzledSharedLayout(1, 1, 1, order)` is not swizzled at all.
+    """
+
+    vec: int
+    per_phase: int
+    max_phase: int
+    order: Sequence[int]
+    cga_layout: Bases = ()
+
+    def __post_init__(self) -> None:
+        for name in ("vec", "per_phase", "max_phase"):
+            try:
+                self._set(**{name: arguments.power_of_two(getattr(self, name), f"the swizzle's {name}")})
+            except CompilationError as error:
+                raise CompilationError(error.cause, "vec=1, per_phase=1, max_phase=1 means no swizzle") from None
+        order = arguments.permutation(self.order, "order")
+        self._set(order=order, cga_layout=cga.checked(self.cga_layout, len(order)))
+
+    @property
+    def rank(self) -> int:
+        return len(self.order)
+
+    @cached_property
+    def _key(self) -> Hashable:  # an MBarrierLayout is one of these under another name
+        return SwizzledSharedLayout, self.vec, self.per_phase, self.max_phase, self.order, self.cga_layout
+
+    def _linear(self, shape: Shape) -> LinearLayout:
+        local = cga.shape_per_cta(self.cga_layout, shape)
+        piece = LinearLayout.identity("offset", local, self.order)
+        if self.rank > 1:
+            columns, rows = local[self.order[0]], local[self.order[1]]
+            piece = swizzled(piece, columns, self.vec, self.per_phase, self.max_phase, rows)
+        return cga.spread(piece, self.cga_layout, shape)
+
+
+class MBarrierLayout(SwizzledSharedLayout):
+    """The layout of one mbarrier. An array of N has the shape [N, 1]."""
+
+    def __init__(self, cga_layout: Bases | None = None) -> None:
+        super().__init__(1, 1, 1, [0], cga_layout)  # type: ignore[arg-type]
+
+    def arguments(self) -> dict[str, Any]:
+        return {"cga_layout": self.cga_layout}
+
+
+def _check_own_shape(layout: SharedLayout, own: Sequence[int], shape: Shape) -> None:
+    if tuple(own) != shape:
+        raise CompilationError(
+            f"this {type(layout).__name__} is made for the shape {list(own)}, but the tile has the shape {list(shape)}",
+            "build the layout for the shape of the tile",
+        )
+
+
+def _padding_pairs(value: Any) -> Bases:
+    pairs = arguments.bases(value, "interval_padding_pairs")
+    if not pairs or len(pairs[0]) != 2:
+        raise CompilationError(f"interval_padding_pairs must be a list of [interval, padding] pairs, not {pairs}")
+    for interval, amount in pairs:
+        arguments.power_of_two(interval, "a padding interval")
+        arguments.power_of_two(amount, "an amount of padding")
+    if len({interval for interval, _ in pairs}) < len(pairs):
+        raise CompilationError(f"interval_padding_pairs {pairs} has the same interval twice")
+    return pairs
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PaddedSharedLayout(SharedLayout):
+    """Elements in the order that the bases give, with `padding` unused ones after every `interval`, for each pair."""
+
+    interval_padding_pairs: Bases
+    offset_bases: Bases
+    block_bases: Bases
+    shape: Sequence[int]
+
+    def __post_init__(self) -> None:
+        shape = arguments.sizes(self.shape, "the shape of a PaddedSharedLayout")
+        self._set(
+            interval_padding_pairs=_padding_pairs(self.interval_padding_pairs),
+            offset_bases=arguments.bases(self.offset_bases, "offset_bases", len(shape)),
+            block_bases=arguments.bases(self.block_bases, "block_bases", len(shape)),
+            shape=shape,
+        )
+        self.verify()
+
+    @staticmethod
+    def with_identity_for(
+        interval_padding_pairs: Bases, shape: Sequence[int], order: Sequence[int]
+    ) -> PaddedSharedLayout:
+        """A dense tile, fastest along `order[0]`, with this padding."""
+        shape = arguments.sizes(shape, "the shape of a PaddedSharedLayout")
+        dense = LinearLayout.identity("offset", shape, arguments.permutation(order, "order", len(shape)))
+        return PaddedSharedLayout(interval_padding_pairs, dense.coords("offset"), [], shape)
+
+    def verify(self) -> None:
+        """Raises unless each element has exactly one offset."""
+        arguments.check_inside([*self.offset_bases, *self.block_bases], self.shape, "a PaddedSharedLayout")
+        linear = self._linear(tuple(self.shape))
+        check_covers(linear, "PaddedSharedLayout")
+        if not linear.select("offset").is_injective():
+            raise CompilationError(f"offset_bases {self.offset_bases} put some element at two offsets")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def _linear(self, shape: Shape) -> LinearLayout:
+        _check_own_shape(self, self.shape, shape)
+        return LinearLayout.from_coords(shape, {"offset": self.offset_bases, "block": self.block_bases})
+
+    def padding(self, shape: Sequence[int]) -> tuple[tuple[int, int], ...]:
+        return tuple((interval, amount) for interval, amount in self.interval_padding_pairs)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SharedLinearLayout(SharedLayout):
+    """Any shared layout without padding: each bit of an offset has a basis, and the bases are XORed."""
+
+    offset_bases: Bases
+    block_bases: Bases = ()
+    alignment: int = field(default=16)
+
+    def __post_init__(self) -> None:
+        offsets = arguments.bases(self.offset_bases, "offset_bases")
+        if not offsets:
+            raise CompilationError("offset_bases is empty", "give one basis for each bit of an offset")
+        self._set(
+            offset_bases=offsets,
+            block_bases=arguments.bases(self.block_bases, "block_bases", len(offsets[0])),
+            alignment=arguments.power_of_two(self.alignment, "alignment"),
+        )
+        check_covers(self._linear(tuple(self.shape)), "SharedLinearLayout")
+
+    @property
+    def rank(self) -> int:
+        return len(self.offset_bases[0])
+
+    @property
+    def shape(self) -> list[int]:
+        return list(cga.splits([*self.offset_bases, *self.block_bases], self.rank))
+
+    def _linear(self, shape: Shape) -> LinearLayout:
+        _check_own_shape(self, self.shape, shape)
+        return LinearLayout.from_coords(shape, {"offset": self.offset_bases, "block": self.block_bases})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SharedViewLayout(SharedLayout):
+    """Part of a tile that no other layout can spell, such as one row of a swizzled tile. Views make these.
+
+    The element with flat index i lies at `origin ^ apply(bit_offsets, i)`, padded. The origin is known at run time
+    only, and has no bits outside `origin_bits`.
+    """
+
+    bit_offsets: Sequence[int]
+    shape: Sequence[int]
+    origin_bits: int = 0
+    interval_padding_pairs: Bases = ()
+    block_bases: Bases = ()
+    alignment: int = field(default=16)
+
+    def __post_init__(self) -> None:
+        shape = arguments.sizes(self.shape, "the shape of a view")
+        offsets = arguments.integers(self.bit_offsets, "bit_offsets", gf2.log2(prod(shape)))
+        pairs = (arguments.integers(pair, "a padding pair", 2) for pair in self.interval_padding_pairs)
+        self._set(
+            bit_offsets=offsets,
+            shape=shape,
+            origin_bits=arguments.integer(self.origin_bits, "origin_bits"),
+            interval_padding_pairs=arguments.FrozenList(pairs),
+            block_bases=arguments.bases(self.block_bases, "block_bases", len(shape)),
+            alignment=arguments.power_of_two(self.alignment, "alignment"),
+        )
+        if min([self.origin_bits, *offsets]) < 0:
+            raise CompilationError(f"the offsets of a view cannot be negative: {self}")
+        for interval, _ in self.interval_padding_pairs:
+            arguments.power_of_two(interval, "a padding interval")
+        arguments.check_inside(self.block_bases, shape, "block_bases")
+        check_covers(self._linear(tuple(shape)), "SharedViewLayout")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def _linear(self, shape: Shape) -> LinearLayout:
+        """Right for the offsets that belong to the view; the others also select some element."""
+        _check_own_shape(self, self.shape, shape)
+        units = gf2.units((gf2.union(self.bit_offsets) | self.origin_bits).bit_length())
+        basis = gf2.Basis([*self.bit_offsets, *units])
+        blocks = LinearLayout.from_coords(shape, {"offset": [], "block": self.block_bases})
+        return blocks.replace(offset=[(basis.solve(unit) or 0) & prod(shape) - 1 for unit in units])
+
+    def offsets(self, shape: Sequence[int]) -> tuple[int, ...]:
+        self.linear(shape)
+        return tuple(self.bit_offsets)
+
+    def padding(self, shape: Sequence[int]) -> tuple[tuple[int, int], ...]:
+        return tuple((interval, amount) for interval, amount in self.interval_padding_pairs)
