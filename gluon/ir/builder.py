@@ -60,7 +60,7 @@ class Builder:
         return self(ops.constant, value=value, result=type)
 
     def respell(self, value: Value, layout: DistributedLayout) -> Value:
-        """`value` with `layout`, if that is free: its own is unresolved, or the same map. Otherwise `value` as it is."""
+        """`value` with `layout`, if that is free: its own is unresolved, or the same map. Otherwise unchanged."""
         type = value.type
         if not isinstance(type, TensorType) or type.layout == layout or not layout.is_resolved:
             return value

@@ -19,6 +19,7 @@ from typing import Annotated, Any, TypeVar
 
 from gluon.core.dtypes import DType
 from gluon.core.errors import CompilationError
+from gluon.ir.syntax import Syntax
 from gluon.ir.types import DescriptorType, SharedType, TensorType, Type
 
 
@@ -112,7 +113,13 @@ class OpKind:
     """All that the compiler knows of one operation, apart from its lowering."""
 
     def __init__(
-        self, name: str, rule: Callable[..., Any], traits: int, needs: str | None, syntax: Any, called: str | None
+        self,
+        name: str,
+        rule: Callable[..., Any],
+        traits: int,
+        needs: str | None,
+        syntax: str | Syntax | None,
+        called: str | None,
     ) -> None:
         code, hints = rule.__code__, rule.__annotations__
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -171,7 +178,12 @@ def _kind_named(name: str) -> OpKind:
 
 
 def op(
-    name: str, traits: int = 0, *, needs: str | None = None, syntax: Any = None, called: str | None = None
+    name: str,
+    traits: int = 0,
+    *,
+    needs: str | None = None,
+    syntax: str | Syntax | None = None,
+    called: str | None = None,
 ) -> Callable[[Callable[..., Any]], OpKind]:
     """Declares an operation. Its annotations are read here, so its module must not postpone their evaluation."""
 

@@ -6,6 +6,7 @@ from gluon.core.dtypes import DType, int1
 from gluon.core.errors import CompilationError
 from gluon.ir.declare import OpKind, Trait, op
 from gluon.ir.ops.rules import check_alike, check_choice, check_mask
+from gluon.ir.syntax import RESULT_DTYPE, Enum, Syntax
 from gluon.ir.types import Data, TensorType, Type, element, like
 
 EACH = Trait.ELEMENTWISE
@@ -37,7 +38,7 @@ def constant(*, value: int | float, result: Data) -> Type:
     return result
 
 
-@op("ub.poison")
+@op("ub.poison", syntax=Syntax("attr-dict : type(result)", ignores=["value"]))
 def poison(*, result: Type) -> Type:
     return result
 
@@ -48,7 +49,7 @@ def _unary(name: str, domain: Domain) -> OpKind:
     def rule(x: Data) -> Type:
         return _check_domain(short, domain, x)
 
-    return op(name, EACH, called=short)(rule)
+    return op(name, EACH, called=short, syntax="$x attr-dict : type(result)")(rule)
 
 
 def _binary(name: str, domain: Domain, traits: int = EACH) -> OpKind:
@@ -57,7 +58,7 @@ def _binary(name: str, domain: Domain, traits: int = EACH) -> OpKind:
     def rule(lhs: Data, rhs: Data) -> Type:
         return _check_domain(short, domain, lhs, rhs)
 
-    return op(name, traits, called=short)(rule)
+    return op(name, traits, called=short, syntax="$lhs, $rhs attr-dict : type(result)")(rule)
 
 
 addi = _binary("arith.addi", INTS, SYMMETRIC)
@@ -106,29 +107,47 @@ rsqrt = _unary("math.rsqrt", FLOATS)
 precise_sqrt = _unary("tt.precise_sqrt", FLOATS)
 
 
-@op("math.fma", EACH)
+@op("math.fma", EACH, syntax="$x, $y, $z attr-dict : type(result)")
 def fma(x: Data, y: Data, z: Data) -> Type:
     return _check_domain("fma", FLOATS, x, y, z)
 
 
-@op("tt.clampf", EACH, called="clamp")
+@op(
+    "tt.clampf",
+    EACH,
+    called="clamp",
+    syntax=Syntax(
+        "$x, $low, $high, propagateNan = $propagate_nan attr-dict : type(result)",
+        propagate_nan=Enum("propagateNan", "none all=65535", none=False, all=True),
+    ),
+)
 def clampf(x: Data, low: Data, high: Data, *, propagate_nan: bool = False) -> Type:
     return _check_domain("clamp", FLOATS, x, low, high)
 
 
-@op("arith.cmpi", EACH, called="a comparison")
+def _comparison(predicates: tuple[str, ...], first: int) -> Syntax:
+    predicate = Enum("predicate", " ".join(predicates), first, bits=64)
+    return Syntax("$predicate, $lhs, $rhs attr-dict : type($lhs)", predicate=predicate)
+
+
+@op("arith.cmpi", EACH, called="a comparison", syntax=_comparison(INT_PREDICATES, 0))
 def cmpi(lhs: Data, rhs: Data, *, predicate: str) -> Type:
     check_choice("the predicate", predicate, INT_PREDICATES)
     return like(_check_domain("a comparison", INTS, lhs, rhs), int1)
 
 
-@op("arith.cmpf", EACH, called="a comparison")
+@op("arith.cmpf", EACH, called="a comparison", syntax=_comparison(FLOAT_PREDICATES, 1))
 def cmpf(lhs: Data, rhs: Data, *, predicate: str) -> Type:
     check_choice("the predicate", predicate, FLOAT_PREDICATES)
     return like(_check_domain("a comparison", FLOATS, lhs, rhs), int1)
 
 
-@op("arith.select", EACH, called="where")
+@op(
+    "arith.select",
+    EACH,
+    called="where",
+    syntax="$condition, $if_true, $if_false attr-dict : [[tensor($condition),]] type(result)",
+)
 def select(condition: Data, if_true: Type, if_false: Type) -> Type:
     """A scalar condition chooses between values of any type."""
     check_mask(condition)
@@ -152,7 +171,9 @@ def _cast(name: str, source: Domain, to: Domain, widths: Callable[[int, int], bo
         return like(x, to)
 
     target = to
-    return op(name, EACH, called="a cast")(rule)
+    arrow = "to" if name.startswith("arith.") else "->"
+    syntax = Syntax(f"$x attr-dict : type($x) {arrow} type(result)", to=RESULT_DTYPE)
+    return op(name, EACH, called="a cast", syntax=syntax)(rule)
 
 
 _ANY: Domain = ("anything", lambda dtype: True)
@@ -170,7 +191,16 @@ int_to_ptr = _cast("tt.int_to_ptr", INTS, POINTERS, int.__eq__)
 ptr_to_int = _cast("tt.ptr_to_int", POINTERS, INTS, int.__eq__)
 
 
-@op("tt.fp_to_fp", EACH, called="a cast")
+@op(
+    "tt.fp_to_fp",
+    EACH,
+    called="a cast",
+    syntax=Syntax(
+        "$x attr-dict[[, rounding = $rounding]] : type($x) -> type(result)",
+        to=RESULT_DTYPE,
+        rounding=Enum("rounding", "rtz rtne"),
+    ),
+)
 def fp_to_fp(x: Data, *, to: DType, rounding: str | None = None) -> Type:
     """Conversions to or from fp8, which saturate, and those that round toward zero."""
     check_choice("the rounding", rounding, (None, "rtne", "rtz"))
@@ -178,7 +208,12 @@ def fp_to_fp(x: Data, *, to: DType, rounding: str | None = None) -> Type:
     return _check_domain("a float conversion", ANY_FLOATS, like(x, to))
 
 
-@op("tt.extern_elementwise", EACH, called="an external function")
+@op(
+    "tt.extern_elementwise",
+    EACH,
+    called="an external function",
+    syntax=Syntax("[[$args]] attr-dict : signature", to=RESULT_DTYPE),
+)
 def extern_elementwise(
     args: list[Data], *, symbol: str, pure: bool = True, libname: str = "", libpath: str = "", to: DType
 ) -> Type:
@@ -186,7 +221,12 @@ def extern_elementwise(
     return like(args[0], to) if args else to
 
 
-@op("tt.elementwise_inline_asm", EACH, called="inline_asm_elementwise")
+@op(
+    "tt.elementwise_inline_asm",
+    EACH,
+    called="inline_asm_elementwise",
+    syntax=Syntax("$asm attr-dict [[$args : type($args)]] -> type(results)", asm="asm_string", pack="packed_element"),
+)
 def inline_asm(
     args: list[Data], *, asm: str, constraints: str, pure: bool, pack: int, result: list[Data]
 ) -> list[Type]:

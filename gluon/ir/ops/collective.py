@@ -7,6 +7,11 @@ from gluon.ir.backend import Site
 from gluon.ir.declare import Trait, op
 from gluon.ir.nodes import Block
 from gluon.ir.ops.rules import check_axis, check_choice, check_dtype, check_mask, check_matmul, check_result
+from gluon.ir.ops.spellings import (
+    INPUT_PRECISION,
+    TERMINATOR_VALUES,
+)
+from gluon.ir.syntax import Attr, Syntax
 from gluon.ir.types import Data, TensorType, Type, element, like
 from gluon.layouts import infer
 from gluon.layouts.linear import dim_mask
@@ -37,7 +42,7 @@ def reduce(srcs: list[TensorType], *, axis: int, regions: list[Block]) -> list[T
     return [TensorType(src.dtype, shape, infer.reduced(first.layout, first.shape, axis)) for src in srcs]
 
 
-@op("tt.reduce.return", Trait.TERMINATOR)
+@op("tt.reduce.return", Trait.TERMINATOR, syntax="$values attr-dict : type($values)")
 def reduce_return(values: list[DType]) -> None: ...
 
 
@@ -48,7 +53,7 @@ def scan(srcs: list[TensorType], *, axis: int, reverse: bool = False, regions: l
     return list(srcs)
 
 
-@op("tt.scan.return", Trait.TERMINATOR)
+@op("tt.scan.return", Trait.TERMINATOR, syntax="$values attr-dict : type($values)")
 def scan_return(values: list[DType]) -> None: ...
 
 
@@ -65,11 +70,11 @@ def map_elementwise(srcs: list[Data], *, pack: int = 1, regions: list[Block]) ->
     return [like(srcs[0], dtype) for dtype in returned[::pack]]
 
 
-@op("tt.map_elementwise.return", Trait.TERMINATOR)
+@op("tt.map_elementwise.return", Trait.TERMINATOR, syntax=TERMINATOR_VALUES)
 def map_return(values: list[DType]) -> None: ...
 
 
-@op("tt.gather")
+@op("tt.gather", syntax=Syntax("$src[$indices] attr-dict : signature", ignores=["efficient_layout"]))
 def gather(src: TensorType, indices: TensorType, *, axis: int) -> Type:
     if not indices.dtype.is_int():
         raise CompilationError(f"the indices of gather must be integers, not {indices.dtype}")
@@ -84,7 +89,7 @@ def gather(src: TensorType, indices: TensorType, *, axis: int) -> Type:
     return like(indices, src.dtype)
 
 
-@op("tt.histogram", Trait.SAME_OPERANDS)
+@op("tt.histogram", Trait.SAME_OPERANDS, syntax="$src[[, $mask]] attr-dict : type($src) -> type(result)")
 def histogram(src: TensorType, mask: TensorType | None = None, *, result: TensorType) -> Type:
     """Values outside the bins are not counted."""
     if src.rank != 1 or not src.dtype.is_int():
@@ -94,7 +99,15 @@ def histogram(src: TensorType, mask: TensorType | None = None, *, result: Tensor
     return check_result(result, int32, result.shape[:1], result.layout)
 
 
-@op("tt.dot", called="the matrix product")
+@op(
+    "tt.dot",
+    called="the matrix product",
+    syntax=Syntax(
+        "$a, $b, $acc[[, inputPrecision = $input_precision]] attr-dict : type($a) * type($b) -> type(result)",
+        input_precision=INPUT_PRECISION,
+        max_num_imprecise_acc=Attr("maxNumImpreciseAcc", default=0),
+    ),
+)
 def dot(
     a: TensorType,
     b: TensorType,
@@ -115,7 +128,8 @@ def dot(
             raise CompilationError(f"{name} needs a DotOperandLayout with operand_index={index}, not {layout}")
         if layout.parent != acc.layout:
             raise CompilationError(
-                f"the parent of {name}'s layout must be the accumulator's layout:\n    {layout.parent}\n    {acc.layout}"
+                f"the parent of {name}'s layout must be the accumulator's layout:"
+                f"\n    {layout.parent}\n    {acc.layout}"
             )
     widths = [operand.layout.k_width for operand in (a, b)]  # type: ignore[attr-defined]
     if widths[0] != widths[1]:

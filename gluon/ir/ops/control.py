@@ -8,6 +8,10 @@ from gluon.ir.backend import Site
 from gluon.ir.declare import OpKind, Trait, op
 from gluon.ir.nodes import Block, Op, Value
 from gluon.ir.ops.rules import check_mask
+from gluon.ir.ops.spellings import (
+    TERMINATOR_VALUES,
+)
+from gluon.ir.syntax import Symbol, Syntax
 from gluon.ir.types import TensorType, Type
 from gluon.layouts import gf2
 
@@ -27,11 +31,11 @@ def _passed_on(block: Block, terminator: OpKind) -> list[Type]:
     return _types(block.terminator.operands)
 
 
-@op("scf.yield", Trait.TERMINATOR)
+@op("scf.yield", Trait.TERMINATOR, syntax=TERMINATOR_VALUES)
 def yield_(values: list[Type]) -> None: ...
 
 
-@op("scf.condition", Trait.TERMINATOR)
+@op("scf.condition", Trait.TERMINATOR, syntax="($proceed) attr-dict [[$values : type($values)]]")
 def condition(proceed: DType, values: list[Type]) -> None:
     check_mask(proceed)
 
@@ -66,24 +70,33 @@ def while_(inits: list[Type], *, regions: list[Block]) -> list[Type]:
     return results
 
 
-@op("tt.call", Trait.ORDERED | Trait.READS_GLOBAL | Trait.WRITES_GLOBAL)
+@op(
+    "tt.call",
+    Trait.ORDERED | Trait.READS_GLOBAL | Trait.WRITES_GLOBAL,
+    syntax=Syntax("$callee($args) attr-dict : signature", callee=Symbol("callee")),
+)
 def call(args: list[Type], *, callee: str, result: list[Type]) -> list[Type]:
     return list(result)
 
 
-@op("tt.return", Trait.TERMINATOR)
+@op("tt.return", Trait.TERMINATOR, syntax=TERMINATOR_VALUES)
 def return_(values: list[Type]) -> None: ...
 
 
-@op("ttg.warp_yield", Trait.TERMINATOR)
+@op("ttg.warp_yield", Trait.TERMINATOR, syntax="[[$values]] attr-dict [[: type($values)]]")
 def warp_yield(values: list[Type]) -> None: ...
 
 
-@op("ttg.warp_return", Trait.TERMINATOR)
+@op("ttg.warp_return", Trait.TERMINATOR, syntax="attr-dict")
 def warp_return() -> None: ...
 
 
-@op("ttg.warp_specialize", Trait.ORDERED | Trait.BARRIER, needs="warp_specialize")
+@op(
+    "ttg.warp_specialize",
+    Trait.ORDERED | Trait.BARRIER,
+    needs="warp_specialize",
+    syntax=Syntax(worker_warps="partitionNumWarps", worker_regs="requestedRegisters"),
+)
 def warp_specialize(
     captures: list[Type],
     *,

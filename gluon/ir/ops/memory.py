@@ -4,6 +4,15 @@ from gluon.core.dtypes import DType, PointerType, int32, int64
 from gluon.core.errors import CompilationError
 from gluon.ir.declare import Trait, op
 from gluon.ir.ops.rules import check_alike, check_choice, check_dtype, check_mask
+from gluon.ir.ops.spellings import (
+    CACHE,
+    EVICT,
+    LOAD_POLICY,
+    POLICY,
+    SCOPE,
+    SEMANTIC,
+)
+from gluon.ir.syntax import Enum, Syntax
 from gluon.ir.types import Data, DescriptorType, Type, element, like
 
 LOAD_CACHE = ("", "ca", "cg", "cv")
@@ -12,6 +21,7 @@ EVICTION = ("", "evict_first", "evict_last")
 SEMANTICS = ("relaxed", "acquire", "release", "acq_rel")
 SCOPES = ("cta", "gpu", "sys")
 ATOMICS = ("and", "or", "xor", "add", "fadd", "max", "min", "umax", "umin", "exch")
+_ALONG_AXIS = Syntax("$axis attr-dict : type(result)", axis=Enum("axis", "x y z", x=0, y=1, z=2))
 _ATOMIC = Trait.ELEMENTWISE | Trait.READS_GLOBAL | Trait.WRITES_GLOBAL
 
 
@@ -22,7 +32,7 @@ def pointee(ptr: Data, user: str) -> DType:
     return dtype.element_ty
 
 
-@op("tt.addptr", Trait.ELEMENTWISE, called="pointer arithmetic")
+@op("tt.addptr", Trait.ELEMENTWISE, called="pointer arithmetic", syntax="$ptr, $offset attr-dict : type(operands)")
 def addptr(ptr: Data, offset: Data) -> Type:
     """`offset` counts elements and is signed."""
     pointee(ptr, "pointer arithmetic")
@@ -32,7 +42,13 @@ def addptr(ptr: Data, offset: Data) -> Type:
     return ptr
 
 
-@op("tt.load", Trait.ELEMENTWISE | Trait.READS_GLOBAL)
+@op(
+    "tt.load",
+    Trait.ELEMENTWISE | Trait.READS_GLOBAL,
+    syntax=Syntax(
+        f"$ptr[[, $mask]][[, $other]] {POLICY} attr-dict : type($ptr)", ignores=["boundaryCheck"], **LOAD_POLICY
+    ),
+)
 def load(
     ptr: Data,
     mask: Data | None = None,
@@ -51,7 +67,13 @@ def load(
     return like(ptr, dtype)
 
 
-@op("tt.store", Trait.ELEMENTWISE | Trait.WRITES_GLOBAL)
+@op(
+    "tt.store",
+    Trait.ELEMENTWISE | Trait.WRITES_GLOBAL,
+    syntax=Syntax(
+        f"$ptr, $value[[, $mask]] {POLICY} attr-dict : type($ptr)", ignores=["boundaryCheck"], cache=CACHE, evict=EVICT
+    ),
+)
 def store(ptr: Data, value: Data, mask: Data | None = None, *, cache: str = "", evict: str = "") -> None:
     check_dtype("the stored value", value, pointee(ptr, "store"))
     check_alike("store", ptr, value, mask)
@@ -70,7 +92,17 @@ def _check_atomic(ptr: Data, value: Data, sem: str, scope: str) -> DType:
     return dtype
 
 
-@op("tt.atomic_rmw", _ATOMIC, called="an atomic")
+@op(
+    "tt.atomic_rmw",
+    _ATOMIC,
+    called="an atomic",
+    syntax=Syntax(
+        "$kind, $sem, $scope, $ptr, $value[[, $mask]] attr-dict : signature",
+        kind=Enum("atomic_rmw_op", " ".join(ATOMICS), first=1),
+        sem=SEMANTIC,
+        scope=SCOPE,
+    ),
+)
 def atomic_rmw(
     ptr: Data, value: Data, mask: Data | None = None, *, kind: str, sem: str = "acq_rel", scope: str = "gpu"
 ) -> Type:
@@ -84,14 +116,26 @@ def atomic_rmw(
     return value
 
 
-@op("tt.atomic_cas", _ATOMIC)
+@op(
+    "tt.atomic_cas",
+    _ATOMIC,
+    syntax=Syntax("$sem, $scope, $ptr, $expected, $value attr-dict : signature", sem=SEMANTIC, scope=SCOPE),
+)
 def atomic_cas(ptr: Data, expected: Data, value: Data, *, sem: str = "acq_rel", scope: str = "gpu") -> Type:
     check_dtype("the expected value", expected, _check_atomic(ptr, value, sem, scope))
     check_alike("atomic_cas", ptr, expected, value)
     return value
 
 
-@op("tt.make_tensor_descriptor", Trait.ORDERED, needs="descriptors")
+@op(
+    "tt.make_tensor_descriptor",
+    Trait.ORDERED,
+    needs="descriptors",
+    syntax=Syntax(
+        "$base, [$shape], [$strides] attr-dict : type($base), type(result)",
+        padding=Enum("padding", "zero nan", first=1, default="zero"),
+    ),
+)
 def make_tensor_descriptor(
     base: DType, shape: list[DType], strides: list[DType], *, padding: str = "zero", result: DescriptorType
 ) -> Type:
@@ -113,26 +157,35 @@ def _check_grid_axis(axis: int) -> DType:
     return int32
 
 
-@op("tt.get_program_id")
+@op("tt.get_program_id", syntax=_ALONG_AXIS)
 def program_id(*, axis: int) -> Type:
     return _check_grid_axis(axis)
 
 
-@op("tt.get_num_programs")
+@op("tt.get_num_programs", syntax=_ALONG_AXIS)
 def num_programs(*, axis: int) -> Type:
     return _check_grid_axis(axis)
 
 
-@op("tt.print", Trait.ORDERED, called="device_print")
+@op(
+    "tt.print",
+    Trait.ORDERED,
+    called="device_print",
+    syntax=Syntax("$prefix attr-dict [[: $args : type($args)]]", signed="isSigned"),
+)
 def print_(args: list[Data], *, prefix: str, hex: bool = False, signed: tuple[int, ...] = ()) -> None:
     """`signed` has a 0 or a 1 for each operand."""
 
 
-@op("tt.assert", Trait.ORDERED, called="device_assert")
+@op("tt.assert", Trait.ORDERED, called="device_assert", syntax="$condition, $message attr-dict : type($condition)")
 def assert_(condition: Data, *, message: str) -> None:
     check_mask(condition)
 
 
-@op("llvm.intr.assume", Trait.ORDERED)
+@op(
+    "llvm.intr.assume",
+    Trait.ORDERED,
+    syntax=Syntax("$condition attr-dict : type($condition)", ignores=["op_bundle_sizes", "op_bundle_tags"]),
+)
 def assume(condition: DType) -> None:
     check_mask(condition)

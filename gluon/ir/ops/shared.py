@@ -8,6 +8,12 @@ from gluon.ir.backend import Site
 from gluon.ir.declare import Keeps, Reads, Trait, Writes, WritesAsync, op
 from gluon.ir.ops.memory import EVICTION, LOAD_CACHE, pointee
 from gluon.ir.ops.rules import check_choice, check_dtype, check_mask, check_order, check_transfer
+from gluon.ir.ops.spellings import (
+    FROM_SOURCE,
+    LOAD_POLICY,
+    POLICY,
+)
+from gluon.ir.syntax import Syntax
 from gluon.ir.types import TOKEN, MemDescType, SharedType, TensorType, TokenType, Type
 from gluon.layouts.linear import padded_shape
 
@@ -28,7 +34,7 @@ def check_buffer(type: SharedType, site: Site) -> SharedType:
     return type
 
 
-@op("ttg.local_alloc", Trait.ALLOCATES, called="allocate_shared_memory")
+@op("ttg.local_alloc", Trait.ALLOCATES, called="allocate_shared_memory", syntax="[[$value]] attr-dict : signature")
 def local_alloc(value: TensorType | None = None, *, result: SharedType, site: Site) -> Type:
     check_buffer(result, site)
     if value is not None:
@@ -36,17 +42,17 @@ def local_alloc(value: TensorType | None = None, *, result: SharedType, site: Si
     return result
 
 
-@op("ttg.local_dealloc", Trait.ORDERED, called="_keep_alive")
+@op("ttg.local_dealloc", Trait.ORDERED, called="_keep_alive", syntax="$buffer attr-dict : type($buffer)")
 def local_dealloc(buffer: Keeps[SharedType]) -> None: ...
 
 
-@op("ttg.local_load", called="load")
+@op("ttg.local_load", called="load", syntax="$src [[token $token]] attr-dict : type($src) -> type(result)")
 def local_load(src: Reads[SharedType], token: TokenType | None = None, *, result: TensorType) -> Type:
     check_transfer(result, result.dtype, src)
     return result
 
 
-@op("ttg.local_store", Trait.ORDERED, called="store")
+@op("ttg.local_store", Trait.ORDERED, called="store", syntax="$value, $dst attr-dict : type($value) -> type($dst)")
 def local_store(value: TensorType, dst: Writes[SharedType]) -> None:
     check_transfer(value, value.dtype, dst)
 
@@ -57,7 +63,7 @@ def _check_view(src: MemDescType, result: MemDescType, shape: tuple[int, ...]) -
     return result
 
 
-@op("ttg.memdesc_index", Trait.VIEW, called="index")
+@op("ttg.memdesc_index", Trait.VIEW, called="index", syntax="$src[$index] attr-dict : type($src) -> type(result)")
 def memdesc_index(src: MemDescType, index: DType, *, result: MemDescType) -> Type:
     check_dtype("the index", index, int32)
     if src.rank < 2:
@@ -65,7 +71,7 @@ def memdesc_index(src: MemDescType, index: DType, *, result: MemDescType) -> Typ
     return _check_view(src, result, src.shape[1:])
 
 
-@op("ttg.memdesc_subslice", Trait.VIEW, called="slice")
+@op("ttg.memdesc_subslice", Trait.VIEW, called="slice", syntax="$src[$offsets] attr-dict : type($src) -> type(result)")
 def memdesc_subslice(src: SharedType, *, offsets: tuple[int, ...], result: SharedType) -> Type:
     if not src.rank == result.rank == len(offsets):
         raise CompilationError(f"a slice of a {src} must keep its rank")
@@ -92,20 +98,20 @@ def dim_is_split_between_ctas(src: SharedType, shape: tuple[int, ...]) -> bool:
     return any(coord >= extent for base in blocks for coord, extent in zip(base, shape[-rank:]))
 
 
-@op("ttg.memdesc_trans", Trait.VIEW, called="permute")
+@op("ttg.memdesc_trans", Trait.VIEW, called="permute", syntax=FROM_SOURCE)
 def memdesc_trans(src: SharedType, *, order: tuple[int, ...], result: SharedType) -> Type:
     check_order(order, src.rank)
     return _check_view(src, result, tuple(src.shape[dim] for dim in order))
 
 
-@op("ttg.memdesc_reshape", Trait.VIEW, called="reshape")
+@op("ttg.memdesc_reshape", Trait.VIEW, called="reshape", syntax=FROM_SOURCE)
 def memdesc_reshape(src: SharedType, *, result: SharedType) -> Type:
     if prod(src.shape) != prod(result.shape):
         raise CompilationError(f"cannot reshape {list(src.shape)} to {list(result.shape)}: the element counts differ")
     return _check_view(src, result, result.shape)
 
 
-@op("ttg.memdesc_reinterpret", Trait.VIEW, called="reinterpret")
+@op("ttg.memdesc_reinterpret", Trait.VIEW, called="reinterpret", syntax=FROM_SOURCE)
 def memdesc_reinterpret(src: MemDescType, *, result: MemDescType, site: Site) -> Type:
     """The result starts at the first element of `src`."""
     if type(src) is not type(result):
@@ -116,7 +122,16 @@ def memdesc_reinterpret(src: MemDescType, *, result: MemDescType, site: Site) ->
     return result
 
 
-@op("ttg.async_copy_global_to_local", Trait.SAME_OPERANDS | Trait.READS_GLOBAL | Trait.ORDERED, needs="async_copy")
+@op(
+    "ttg.async_copy_global_to_local",
+    Trait.SAME_OPERANDS | Trait.READS_GLOBAL | Trait.ORDERED,
+    needs="async_copy",
+    syntax=Syntax(
+        f"$ptr, $dst [[mask $mask]] [[other $other]] {POLICY} attr-dict : type($ptr) -> type($dst)",
+        ignores=["contiguity"],
+        **LOAD_POLICY,
+    ),
+)
 def async_copy_global_to_shared(
     ptr: TensorType,
     dst: WritesAsync[SharedType],
@@ -136,7 +151,7 @@ def async_copy_global_to_shared(
     return TOKEN
 
 
-@op("ttg.async_commit_group", Trait.ORDERED, needs="async_copy")
+@op("ttg.async_commit_group", Trait.ORDERED, needs="async_copy", syntax="[[tokens $tokens]] attr-dict")
 def commit_group(tokens: list[TokenType]) -> Type:
     return TOKEN
 
@@ -146,12 +161,12 @@ def check_pending(count: int) -> None:
         raise CompilationError(f"the number of outstanding groups must be a constant from 0 to 63, not {count!r}")
 
 
-@op("ttg.async_wait", Trait.ORDERED | Trait.COMPLETES, needs="async_copy")
+@op("ttg.async_wait", Trait.ORDERED | Trait.COMPLETES, needs="async_copy", syntax="[[$tokens]] attr-dict")
 def wait_group(tokens: list[TokenType], *, num: int) -> Type:
     check_pending(num)
     return TOKEN
 
 
-@op("gpu.barrier", Trait.ORDERED | Trait.BARRIER, called="thread_barrier")
+@op("gpu.barrier", Trait.ORDERED | Trait.BARRIER, called="thread_barrier", syntax="attr-dict")
 def barrier() -> None:
     """All threads of the partition meet. One that the compiler inserts has its cause in the tag "glx.reason"."""

@@ -6,44 +6,55 @@ from gluon.core.dtypes import DType, bfloat16, float16, int8, int32
 from gluon.core.errors import CompilationError
 from gluon.ir.declare import Trait, op
 from gluon.ir.ops.rules import check_axis, check_dtype, check_order, check_result
+from gluon.ir.ops.spellings import (
+    FROM_SOURCE,
+)
+from gluon.ir.syntax import Flag, Syntax
 from gluon.ir.types import Data, TensorType, Type, element, shape_of
 from gluon.layouts import infer
 
 
-@op("tt.make_range", called="arange")
+@op("tt.make_range", called="arange", syntax="attr-dict : type(result)")
 def make_range(*, start: int, end: int, result: TensorType) -> Type:
     if not -(2**31) <= start < end <= 2**31 - 1:
         raise CompilationError(f"arange needs start < end, both within int32, not {start} and {end}")
     return check_result(result, int32, [end - start], result.layout)
 
 
-@op("tt.splat")
+@op("tt.splat", syntax=FROM_SOURCE)
 def splat(src: DType, *, result: TensorType) -> Type:
     return check_result(result, src, result.shape, result.layout)
 
 
-@op("tt.unsplat")
+@op("tt.unsplat", syntax="$src attr-dict : type($src)")
 def unsplat(src: TensorType) -> Type:
     if prod(src.shape) != 1:
         raise CompilationError(f"only a tensor of one element can become a scalar, not a {src}")
     return src.dtype
 
 
-@op("tt.expand_dims")
+@op("tt.expand_dims", syntax=FROM_SOURCE)
 def expand_dims(src: TensorType, *, axis: int, result: TensorType) -> Type:
     check_axis(axis, src.rank + 1)
     shape = (*src.shape[:axis], 1, *src.shape[axis:])
     return check_result(result, src.dtype, shape, infer.expanded(src.layout, src.shape, axis))
 
 
-@op("tt.broadcast")
+@op("tt.broadcast", syntax=FROM_SOURCE)
 def broadcast(src: TensorType, *, result: TensorType) -> Type:
     if src.rank != result.rank or any(old not in (1, new) for old, new in zip(src.shape, result.shape)):
         raise CompilationError(f"cannot broadcast the shape {list(src.shape)} to {list(result.shape)}")
     return check_result(result, src.dtype, result.shape, result.layout)
 
 
-@op("tt.reshape")
+@op(
+    "tt.reshape",
+    syntax=Syntax(
+        "$src [[allow_reorder$allow_reorder]] [[efficient_layout]] attr-dict : type($src) -> type(result)",
+        ignores=["efficient_layout"],
+        allow_reorder=Flag("allow_reorder"),
+    ),
+)
 def reshape(src: TensorType, *, allow_reorder: bool = False, result: TensorType) -> Type:
     if prod(src.shape) != prod(result.shape):
         raise CompilationError(f"cannot reshape {list(src.shape)} to {list(result.shape)}: the element counts differ")
@@ -51,7 +62,7 @@ def reshape(src: TensorType, *, allow_reorder: bool = False, result: TensorType)
     return check_result(result, src.dtype, result.shape, layout)
 
 
-@op("tt.trans", called="permute")
+@op("tt.trans", called="permute", syntax=FROM_SOURCE)
 def trans(src: TensorType, *, order: tuple[int, ...], result: TensorType) -> Type:
     check_order(order, src.rank)
     return check_result(
@@ -59,13 +70,13 @@ def trans(src: TensorType, *, order: tuple[int, ...], result: TensorType) -> Typ
     )
 
 
-@op("tt.join", Trait.SAME_OPERANDS)
+@op("tt.join", Trait.SAME_OPERANDS, syntax="$lhs, $rhs attr-dict : type($lhs) -> type(result)")
 def join(lhs: TensorType, rhs: TensorType, *, result: TensorType) -> Type:
     check_dtype("the second operand of join", rhs, lhs.dtype)
     return check_result(result, lhs.dtype, (*lhs.shape, 2), result.layout)
 
 
-@op("tt.split")
+@op("tt.split", syntax=FROM_SOURCE)
 def split(src: TensorType, *, result: list[TensorType]) -> list[Type]:
     if src.shape[-1] != 2 or src.rank < 2:
         raise CompilationError(
@@ -75,7 +86,7 @@ def split(src: TensorType, *, result: list[TensorType]) -> list[Type]:
     return [check_result(result[0], src.dtype, src.shape[:-1], result[0].layout)] * 2
 
 
-@op("ttg.fp4_to_fp")
+@op("ttg.fp4_to_fp", syntax=FROM_SOURCE)
 def fp4_to_fp(src: TensorType, *, axis: int, result: TensorType) -> Type:
     """Each byte holds two e2m1 numbers, the first in its low bits."""
     check_dtype("packed fp4", src, int8)
@@ -89,12 +100,12 @@ def _relaid(src: Data, result: TensorType) -> Type:
     return check_result(result, element(src), shape_of(src), result.layout)
 
 
-@op("ttg.convert_layout")
+@op("ttg.convert_layout", syntax=FROM_SOURCE)
 def convert_layout(src: TensorType, *, result: TensorType) -> Type:
     return _relaid(src, result)
 
 
-@op("gluon.set_auto_layout")
+@op("gluon.set_auto_layout", syntax=FROM_SOURCE)
 def set_auto_layout(src: TensorType, *, result: TensorType) -> Type:
     if src.layout.is_resolved or not result.layout.is_resolved:
         raise CompilationError(

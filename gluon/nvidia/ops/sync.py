@@ -7,6 +7,7 @@ from gluon.core.errors import CompilationError
 from gluon.ir.backend import Site
 from gluon.ir.declare import Keeps, Signals, Trait, Writes, op
 from gluon.ir.ops.rules import check_dtype, check_mask
+from gluon.ir.syntax import Flag, Syntax
 from gluon.ir.types import MemDescType, SharedType, Type
 
 BY_ONE = Trait.ORDERED | Trait.ELECTED
@@ -31,25 +32,49 @@ def _check_count(what: str, count: int, least: int = 1) -> None:
         )
 
 
-@op("ttng.init_barrier", BY_ONE, needs="mbarrier", called="mbarrier.init")
+@op(
+    "ttng.init_barrier",
+    BY_ONE,
+    needs="mbarrier",
+    called="mbarrier.init",
+    syntax="$barrier, $count attr-dict : type($barrier)",
+)
 def init_barrier(barrier: Writes[SharedType], *, count: int) -> None:
     check_mbarrier(barrier)
     _check_count("count", count)
 
 
-@op("ttng.inval_barrier", BY_ONE, needs="mbarrier", called="mbarrier.invalidate")
+@op(
+    "ttng.inval_barrier",
+    BY_ONE,
+    needs="mbarrier",
+    called="mbarrier.invalidate",
+    syntax="$barrier attr-dict : type($barrier)",
+)
 def inval_barrier(barrier: Writes[SharedType]) -> None:
     check_mbarrier(barrier)
 
 
-@op("ttng.barrier_expect", FOR_ALL, needs="mbarrier_tx", called="mbarrier.expect")
+@op(
+    "ttng.barrier_expect",
+    FOR_ALL,
+    needs="mbarrier_tx",
+    called="mbarrier.expect",
+    syntax="$barrier, $size attr-dict, $pred : type($barrier)",
+)
 def barrier_expect(barrier: Signals[SharedType], pred: DType, *, size: int) -> None:
     """One arrival, and `size` more bytes to wait for."""
     check_mbarrier(barrier, pred)
     _check_count("number of bytes", size, 0)
 
 
-@op("ttng.wait_barrier", Trait.ORDERED, needs="mbarrier", called="mbarrier.wait")
+@op(
+    "ttng.wait_barrier",
+    Trait.ORDERED,
+    needs="mbarrier",
+    called="mbarrier.wait",
+    syntax="$barrier, $phase[[, $pred]] [[deps $deps]] attr-dict : type($barrier)[[, type($deps)]]",
+)
 def wait_barrier(
     barrier: Signals[SharedType], phase: DType, pred: DType | None, deps: list[Keeps[MemDescType]]
 ) -> None:
@@ -57,7 +82,13 @@ def wait_barrier(
     check_dtype("the phase", phase, int32)
 
 
-@op("ttng.arrive_barrier", FOR_ALL, needs="mbarrier", called="mbarrier.arrive")
+@op(
+    "ttng.arrive_barrier",
+    FOR_ALL,
+    needs="mbarrier",
+    called="mbarrier.arrive",
+    syntax="$barrier, $count[[, $pred]] attr-dict : type($barrier)",
+)
 def arrive_barrier(barrier: Signals[SharedType], pred: DType | None = None, *, count: int) -> None:
     check_mbarrier(barrier, pred)
     _check_count("count", count)
@@ -81,13 +112,19 @@ def arrive_per_warp(barrier: Signals[SharedType], pred: DType | None = None, *, 
         raise CompilationError(f"ctas must be a constant from 1 to {site.target.max_ctas}, not {ctas!r}")
 
 
-@op("ttng.async_copy_mbarrier_arrive", Trait.ORDERED, needs="mbarrier", called="async_copy.mbarrier_arrive")
+@op(
+    "ttng.async_copy_mbarrier_arrive",
+    Trait.ORDERED,
+    needs="mbarrier",
+    called="async_copy.mbarrier_arrive",
+    syntax=Syntax("$barrier attr-dict : type($barrier)", no_increment=Flag("noIncrement")),
+)
 def async_copy_arrive(barrier: Signals[SharedType], *, no_increment: bool = False) -> None:
     """Each thread arrives once its earlier asynchronous copies have landed."""
     check_mbarrier(barrier)
 
 
-@op("ttng.fence_async_shared", Trait.ORDERED | Trait.FENCE, needs="tma")
+@op("ttng.fence_async_shared", Trait.ORDERED | Trait.FENCE, needs="tma", syntax=Syntax("attr-dict", cluster="bCluster"))
 def fence_async_shared(*, cluster: bool = False) -> None: ...
 
 
@@ -95,7 +132,8 @@ def _check_named_barrier(id: DType, warps: int, site: Site) -> None:
     check_dtype("a named barrier's id", id, int32)
     if not isinstance(warps, int) or not site.num_warps <= warps <= 32:
         raise CompilationError(
-            f"a named barrier counts all warps that take part: from this partition's {site.num_warps} to 32, not {warps!r}"
+            f"a named barrier counts all warps that take part: "
+            f"from this partition's {site.num_warps} to 32, not {warps!r}"
         )
 
 
@@ -110,11 +148,11 @@ def named_barrier_arrive(id: DType, *, warps: int, site: Site) -> None:
     _check_named_barrier(id, warps, site)
 
 
-@op("ttng.cluster_arrive", Trait.ORDERED, needs="clusters", called="cluster.arrive")
+@op("ttng.cluster_arrive", Trait.ORDERED, needs="clusters", called="cluster.arrive", syntax="attr-dict")
 def cluster_arrive(*, relaxed: bool = False) -> None: ...
 
 
-@op("ttng.cluster_wait", Trait.ORDERED, needs="clusters", called="cluster.wait")
+@op("ttng.cluster_wait", Trait.ORDERED, needs="clusters", called="cluster.wait", syntax="attr-dict")
 def cluster_wait() -> None: ...
 
 

@@ -6,9 +6,11 @@ from gluon.core.errors import CompilationError
 from gluon.ir.declare import ReadsAsync, Signals, Trait, WritesAsync, op
 from gluon.ir.ops.rules import check_choice, check_dtype, check_mask
 from gluon.ir.ops.shared import check_pending
+from gluon.ir.syntax import Enum, Syntax
 from gluon.ir.types import DescriptorType, SharedType
 from gluon.nvidia.ops.sync import BY_ONE, FOR_ALL, check_mbarrier
 
+_STORE = "$desc[$coords] $src attr-dict : type($desc), type($src)"
 _REDUCIBLE = {
     "add": ("int32", "uint32", "uint64", "fp16", "bf16", "fp32"),
     **dict.fromkeys(("min", "max"), ("int32", "uint32", "int64", "uint64", "fp16", "bf16")),
@@ -40,7 +42,16 @@ def _check_block(desc: DescriptorType, coords: list[DType], tile: SharedType) ->
     plan_boxes(desc, tile)
 
 
-@op("ttng.async_tma_copy_global_to_local", FOR_ALL | Trait.READS_GLOBAL, needs="tma", called="a TMA load")
+@op(
+    "ttng.async_tma_copy_global_to_local",
+    FOR_ALL | Trait.READS_GLOBAL,
+    needs="tma",
+    called="a TMA load",
+    syntax=Syntax(
+        "$desc[$coords] $dst, $barrier, $pred attr-dict : type($desc), type($barrier) -> type($dst)",
+        ignores=["cache", "evict", "isVolatile"],
+    ),
+)
 def tma_load(
     desc: DescriptorType, coords: list[DType], barrier: Signals[SharedType], dst: WritesAsync[SharedType], pred: DType
 ) -> None:
@@ -66,12 +77,24 @@ def tma_multicast(
     check_dtype("the mask of CTAs", ctas, int32)
 
 
-@op("ttng.async_tma_copy_local_to_global", FOR_ALL | Trait.WRITES_GLOBAL, needs="tma", called="a TMA store")
+@op(
+    "ttng.async_tma_copy_local_to_global",
+    FOR_ALL | Trait.WRITES_GLOBAL,
+    needs="tma",
+    called="a TMA store",
+    syntax=_STORE,
+)
 def tma_store(desc: DescriptorType, coords: list[DType], src: ReadsAsync[SharedType]) -> None:
     _check_block(desc, coords, src)
 
 
-@op("ttng.async_tma_reduce", FOR_ALL | Trait.WRITES_GLOBAL, needs="tma", called="a TMA reduction")
+@op(
+    "ttng.async_tma_reduce",
+    FOR_ALL | Trait.WRITES_GLOBAL,
+    needs="tma",
+    called="a TMA reduction",
+    syntax=Syntax(f"$kind, {_STORE}", kind=Enum("kind", "add min max inc dec and or xor", first=1)),
+)
 def tma_reduce(desc: DescriptorType, coords: list[DType], src: ReadsAsync[SharedType], *, kind: str) -> None:
     _check_block(desc, coords, src)
     check_choice("a TMA reduction", kind, _REDUCIBLE)
@@ -85,7 +108,13 @@ def tma_prefetch(desc: DescriptorType, coords: list[DType], pred: DType) -> None
     check_mask(pred)
 
 
-@op("ttng.async_tma_store_wait", Trait.ORDERED | Trait.COMPLETES, needs="tma", called="tma.store_wait")
+@op(
+    "ttng.async_tma_store_wait",
+    Trait.ORDERED | Trait.COMPLETES,
+    needs="tma",
+    called="tma.store_wait",
+    syntax="attr-dict",
+)
 def tma_store_wait(*, pendings: int) -> None:
     """Waits until all but the latest `pendings` stores have read their buffers."""
     check_pending(pendings)

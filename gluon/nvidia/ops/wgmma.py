@@ -5,10 +5,24 @@ from gluon.ir.backend import Site
 from gluon.ir.declare import Keeps, ReadsAsync, Trait, op
 from gluon.ir.ops.rules import check_mask, check_matmul
 from gluon.ir.ops.shared import check_pending
+from gluon.ir.ops.spellings import (
+    INPUT_PRECISION,
+)
+from gluon.ir.syntax import Attr, Syntax
 from gluon.ir.types import SharedType, TensorType, Type
 
 
-@op("ttng.warp_group_dot", Trait.ORDERED, needs="wgmma")
+@op(
+    "ttng.warp_group_dot",
+    Trait.ORDERED,
+    needs="wgmma",
+    syntax=Syntax(
+        "$a, $b, $acc[[, $use_acc]] attr-dict : type($a) * type($b) -> type(result)",
+        input_precision=INPUT_PRECISION,
+        max_num_imprecise_acc=Attr("maxNumImpreciseAcc", default=0),
+        is_async=Attr("isAsync", default=False),
+    ),
+)
 def warpgroup_mma(
     a: ReadsAsync[SharedType | TensorType],
     b: ReadsAsync[SharedType],
@@ -32,7 +46,12 @@ def warpgroup_mma(
     return acc
 
 
-@op("ttng.warp_group_dot_wait", Trait.ORDERED | Trait.COMPLETES | Trait.FORWARDS, needs="wgmma")
+@op(
+    "ttng.warp_group_dot_wait",
+    Trait.ORDERED | Trait.COMPLETES | Trait.FORWARDS,
+    needs="wgmma",
+    syntax="$deps attr-dict : type($deps)",
+)
 def warpgroup_mma_wait(deps: list[Keeps[SharedType | TensorType]], *, pendings: int) -> list[Type]:
     check_pending(pendings)
     return list(deps)
