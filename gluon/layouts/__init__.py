@@ -1,5 +1,6 @@
 """Layouts: where each element of a tile lives, in registers, shared memory or tensor memory."""
 
+from gluon.layouts.amd import AMDMFMALayout, AMDWMMALayout, get_mfma_scale_layout, get_wmma_scale_layout
 from gluon.layouts.base import DistributedLayout, Layout, SharedLayout, equivalent
 from gluon.layouts.distributed import (
     AutoLayout,
@@ -12,6 +13,7 @@ from gluon.layouts.distributed import (
 )
 from gluon.layouts.linear import LinearLayout
 from gluon.layouts.nvidia import NVMMADistributedLayout, NVMMASharedLayout
+from gluon.layouts.registry import layout_classes, parse_layout, register_layout
 from gluon.layouts.shared import (
     MBarrierLayout,
     PaddedSharedLayout,
@@ -19,9 +21,18 @@ from gluon.layouts.shared import (
     SharedViewLayout,
     SwizzledSharedLayout,
 )
+from gluon.layouts.tensor_memory import (
+    BaseTensorMemoryLayout,
+    TensorMemoryLayout,
+    TensorMemoryScalesLayout,
+    get_tmem_reg_layout,
+)
 
 __all__ = [
+    "AMDMFMALayout",
+    "AMDWMMALayout",
     "AutoLayout",
+    "BaseTensorMemoryLayout",
     "BlockedLayout",
     "CoalescedLayout",
     "DistributedLayout",
@@ -38,6 +49,14 @@ __all__ = [
     "SharedViewLayout",
     "SliceLayout",
     "SwizzledSharedLayout",
+    "TensorMemoryLayout",
+    "TensorMemoryScalesLayout",
     "equivalent",
+    "get_mfma_scale_layout",
+    "get_tmem_reg_layout",
+    "get_wmma_scale_layout",
+    "layout_classes",
+    "parse_layout",
+    "register_layout",
     "to_linear_layout",
 ]

@@ -151,6 +151,19 @@ def bases(value: Any, what: str, rank: int | None = None) -> FrozenList[FrozenLi
     return rows
 
 
+def is_bases(value: Any) -> bool:
+    """Whether an argument is a list of lists, or empty, rather than a list of numbers."""
+    value = unwrap(value)
+    return hasattr(type(value), "__len__") and all(hasattr(type(unwrap(row)), "__len__") for row in value)
+
+
+def bitwidth(dtype: Any) -> int:
+    bits = getattr(unwrap(dtype), "primitive_bitwidth", None)
+    if bits is None:
+        raise CompilationError(f"expected a dtype such as gl.float16, not {dtype!r}")
+    return int(bits)
+
+
 def check_inside(rows: Iterable[Sequence[int]], shape: Sequence[int], what: str) -> None:
     for row in rows:
         if any(coord >= extent for coord, extent in zip(row, shape)):

@@ -60,6 +60,14 @@ class Layout(ABC):
         """Raises unless a tile of this shape can have the layout in code that these warps and CTAs run."""
         self.linear(shape)
 
+    def _check_staged(self, shape: Sequence[int], num_ctas: int) -> None:
+        """Dimensions before the last `rank` count stages. Without block bases, each CTA has a tile of its own."""
+        stages = max(len(shape) - self.rank, 0)
+        if any(count < 1 for count in shape[:stages]):
+            raise CompilationError(f"each extent must be positive, but the shape is {list(shape)}")
+        if (ctas := self.linear(shape[stages:]).size("block")) > 1:
+            self._check_ctas(ctas, num_ctas)
+
     def _check_ctas(self, ctas: int, num_ctas: int) -> None:
         if ctas != num_ctas:
             raise CompilationError(
@@ -183,12 +191,7 @@ class SharedLayout(Layout):
         return 16
 
     def check_fits(self, shape: Sequence[int], num_warps: int, warp_size: int, num_ctas: int = 1) -> None:
-        """Dimensions before the last `rank` count stages. Without block bases, each CTA has a tile of its own."""
-        stages = max(len(shape) - self.rank, 0)
-        if any(count < 1 for count in shape[:stages]):
-            raise CompilationError(f"each extent must be positive, but the shape is {list(shape)}")
-        if (ctas := self.linear(shape[stages:]).size("block")) > 1:
-            self._check_ctas(ctas, num_ctas)
+        self._check_staged(shape, num_ctas)
 
     def offsets(self, shape: Sequence[int]) -> tuple[int, ...]:
         """For each bit of a flat index, the offset that it selects within the CTA that holds it, before padding."""

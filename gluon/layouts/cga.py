@@ -16,8 +16,8 @@ from gluon.layouts.linear import LinearLayout, Shape
 Bases = Sequence[Sequence[int]]
 
 
-def checked(value: Any, rank: int) -> Bases:
-    rows = arguments.bases(value, "cga_layout", rank)
+def checked(value: Any, rank: int, what: str = "cga_layout") -> Bases:
+    rows = arguments.bases(value, what, rank)
     if rows:
         moves = [row for row in rows if any(row)]
         pieces = _pieces(moves, rank)
@@ -25,7 +25,7 @@ def checked(value: Any, rank: int) -> Bases:
             pieces.is_surjective() and pieces.is_injective()
         ):
             raise CompilationError(
-                f"cga_layout {rows} does not give each piece of the tile to a CTA",
+                f"{what} {rows} does not reach each piece of the tile exactly once",
                 "each basis is all zeros or moves along one dimension, by 1, 2, 4, ... pieces, each step once",
             )
     return rows

@@ -13,6 +13,7 @@ from gluon.layouts import arguments, cga, gf2
 from gluon.layouts.base import DistributedLayout
 from gluon.layouts.cga import Bases
 from gluon.layouts.linear import LinearLayout, Shape, dim_mask, unflatten
+from gluon.layouts.registry import register_layout
 
 
 class AccumulatorLayout(DistributedLayout):
@@ -42,6 +43,7 @@ class AccumulatorLayout(DistributedLayout):
         return cga.distribute(tile, order, cga.unsplit(self.cga_layout, k), shape)
 
 
+@register_layout
 @dataclass(frozen=True, eq=False, repr=False)
 class BlockedLayout(AccumulatorLayout):
     """Each thread holds a small block, lanes and then warps lie side by side, and that pattern repeats.
@@ -99,6 +101,7 @@ def _parent(value: Any, owner: str) -> DistributedLayout:
     return parent
 
 
+@register_layout
 @dataclass(frozen=True, eq=False, repr=False)
 class SliceLayout(DistributedLayout):
     """The parent without its dimension `dim`: what a reduction along `dim` gives, and what `expand_dims` takes."""
@@ -140,6 +143,7 @@ class SliceLayout(DistributedLayout):
         return self.parent._warps_mend(num_warps)
 
 
+@register_layout
 @dataclass(frozen=True, eq=False, repr=False)
 class DotOperandLayout(DistributedLayout):
     """Operand A (index 0) or B (index 1) of a matrix product whose result has the layout `parent`.
@@ -195,6 +199,7 @@ def check_covers(linear: LinearLayout, what: str) -> None:
             )
 
 
+@register_layout
 @dataclass(frozen=True, eq=False, repr=False)
 class DistributedLinearLayout(DistributedLayout):
     """Any register layout: each bit of a register, lane, warp or CTA index has a basis, and the bases are XORed."""
@@ -263,11 +268,13 @@ class _Unresolved(DistributedLayout):
         self._refuse()
 
 
+@register_layout
 @dataclass(frozen=True, eq=False, repr=False)
 class AutoLayout(_Unresolved):
     """Takes the layout that a later `set_auto_layout` asks for."""
 
 
+@register_layout
 @dataclass(frozen=True, eq=False, repr=False)
 class CoalescedLayout(_Unresolved):
     """Becomes the blocked layout in which the loads and stores that use it are widest."""

@@ -13,12 +13,14 @@ from gluon.layouts.base import SharedLayout
 from gluon.layouts.cga import Bases
 from gluon.layouts.distributed import AccumulatorLayout
 from gluon.layouts.linear import LinearLayout, Shape, padded_shape
+from gluon.layouts.registry import register_layout
 from gluon.layouts.shared import swizzled
 
 TMA_BOX_LIMIT = 256  # elements along each dimension of one copy
 SWIZZLE_ROWS = 8  # a swizzle pattern repeats after this many rows
 
 
+@register_layout
 @dataclass(frozen=True, eq=False, repr=False)
 class NVMMADistributedLayout(AccumulatorLayout):
     """The accumulator of `mma_v2` (version [2, 0]) or of `warpgroup_mma` (version [3, 0]).
@@ -131,6 +133,7 @@ class NVMMADistributedLayout(AccumulatorLayout):
         return self.distribute_operand(fragment * self._warps(skip=k), index, shape)
 
 
+@register_layout
 @dataclass(frozen=True, eq=False, repr=False)
 class NVMMASharedLayout(SharedLayout):
     """What TMA writes and the tensor cores read: a row of boxes, each `swizzle_byte_width` wide and swizzled.
@@ -177,9 +180,7 @@ class NVMMASharedLayout(SharedLayout):
     ) -> NVMMASharedLayout:
         """The layout with the widest swizzle that the shape allows, which takes the fewest copies and MMAs."""
         shape = arguments.integers(block_shape, "block_shape")
-        bits = getattr(arguments.unwrap(dtype), "primitive_bitwidth", None)
-        if bits is None:
-            raise CompilationError(f"get_default_for takes a dtype such as gl.float16, not {dtype!r}")
+        bits = arguments.bitwidth(dtype)
         plain = NVMMASharedLayout(0, bits, len(shape), transposed, fp4_padded, cga_layout)  # type: ignore[arg-type]
         local = list(cga.shape_per_cta(plain.cga_layout, shape))
         row_bytes = local.pop(plain.contiguous_dim) * bits // 8 << plain.fp4_padded

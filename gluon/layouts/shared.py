@@ -14,6 +14,7 @@ from gluon.layouts.base import SharedLayout
 from gluon.layouts.cga import Bases
 from gluon.layouts.distributed import check_covers
 from gluon.layouts.linear import LinearLayout, Shape
+from gluon.layouts.registry import register_layout
 
 
 def swizzled(tile: LinearLayout, columns: int, vec: int, per_phase: int, max_phase: int, rows: int) -> LinearLayout:
@@ -26,6 +27,7 @@ def swizzled(tile: LinearLayout, columns: int, vec: int, per_phase: int, max_pha
     return tile.replace(offset=bases)
 
 
+@register_layout
 @dataclass(frozen=True, eq=False, repr=False)
 class SwizzledSharedLayout(SharedLayout):
     """Rows along `order[0]`, in which vector v of row r lies at position v ^ (r // per_phase % max_phase).
@@ -65,6 +67,7 @@ class SwizzledSharedLayout(SharedLayout):
         return cga.spread(piece, self.cga_layout, shape)
 
 
+@register_layout
 class MBarrierLayout(SwizzledSharedLayout):
     """The layout of one mbarrier. An array of N has the shape [N, 1]."""
 
@@ -95,6 +98,7 @@ def _padding_pairs(value: Any) -> Bases:
     return pairs
 
 
+@register_layout
 @dataclass(frozen=True, eq=False, repr=False)
 class PaddedSharedLayout(SharedLayout):
     """Elements in the order that the bases give, with `padding` unused ones after every `interval`, for each pair."""
@@ -143,6 +147,7 @@ class PaddedSharedLayout(SharedLayout):
         return tuple((interval, amount) for interval, amount in self.interval_padding_pairs)
 
 
+@register_layout
 @dataclass(frozen=True, eq=False, repr=False)
 class SharedLinearLayout(SharedLayout):
     """Any shared layout without padding: each bit of an offset has a basis, and the bases are XORed."""
@@ -175,6 +180,7 @@ class SharedLinearLayout(SharedLayout):
         return LinearLayout.from_coords(shape, {"offset": self.offset_bases, "block": self.block_bases})
 
 
+@register_layout
 @dataclass(frozen=True, eq=False, repr=False)
 class SharedViewLayout(SharedLayout):
     """Part of a tile that no other layout can spell, such as one row of a swizzled tile. Views make these.

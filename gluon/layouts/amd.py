@@ -1,0 +1,272 @@
+"""The layouts of AMD's matrix cores: MFMA on CDNA, with waves of 64, and WMMA on RDNA and gfx1250, with waves of 32."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gluon.core.errors import CompilationError
+from gluon.layouts import arguments, cga, gf2
+from gluon.layouts.cga import Bases
+from gluon.layouts.distributed import AccumulatorLayout, DistributedLinearLayout, DotOperandLayout
+from gluon.layouts.linear import LinearLayout, Shape
+from gluon.layouts.registry import register_layout
+
+
+def _warp_bases(warps: Sequence[int], tiles: Sequence[int]) -> Bases:
+    """Where each warp starts, in instruction tiles, when it takes `tiles` neighbouring ones."""
+    order = arguments.row_major(len(warps))
+    grid = LinearLayout.identity("register", tiles, order) * LinearLayout.identity("warp", warps, order)
+    return arguments.bases(grid.coords("warp"), "warp_bases")
+
+
+def _tiles_per_warp(value: Any, rank: int) -> Sequence[int]:
+    if rank not in (2, 3):
+        raise CompilationError(f"a matrix-core layout has rank 2 or 3, not {rank}")
+    return arguments.sizes([1] * rank if arguments.unwrap(value) is None else value, "tiles_per_warp", rank)
+
+
+class _MatrixCoreLayout(AccumulatorLayout):
+    """Warps take instruction tiles as `warp_bases` says, and registers take all the others."""
+
+    warps_per_cta: Sequence[int]
+    tiles_per_warp: Sequence[int]
+    instr_shape: Sequence[int]
+    warp_bases: Bases
+
+    @property
+    def rank(self) -> int:
+        return len(self.warps_per_cta)
+
+    @abstractmethod
+    def _operand_fragment(self, index: int, k_width: int) -> LinearLayout: ...
+
+    def _cover(self, fragment: LinearLayout, order: Sequence[int], shape: Shape, k: int | None = None) -> LinearLayout:
+        """Covers `shape` with a warp's fragment, along `order`. Nothing splits an operand's dimension `k`."""
+        pieces = self.cga_layout if k is None else cga.unsplit(self.cga_layout, k)
+        warps = self.warp_bases if k is None else cga.unsplit(self.warp_bases, k)
+        local = cga.shape_per_cta(pieces, shape)
+        grid = [
+            max(taken, 1 if dim == k else self.tiles_per_warp[dim], local[dim] // fragment.shape[dim])
+            for dim, taken in enumerate(cga.splits(warps, self.rank))
+        ]
+        tiles = LinearLayout.from_coords(grid, {"warp": warps})
+        rest = gf2.independent(LinearLayout.identity("register", grid, order)["register"], of=tiles["warp"])
+        return cga.distribute(fragment * tiles.replace(register=rest), order, pieces, shape)
+
+    def check_operand(self, index: int, k_width: int) -> None:
+        if not gf2.is_power_of_two(k_width):
+            raise CompilationError(
+                f"k_width must be a positive power of two for a matrix-core operand, not {k_width}",
+                "use the number of neighbouring elements along K that a lane feeds to one instruction",
+            )
+
+    def operand_linear(self, index: int, k_width: int, shape: Shape) -> LinearLayout:
+        k, other = self.operand_dims(index)
+        return self._cover(self._operand_fragment(index, k_width), [k, other, *range(self.rank - 2)], shape, k)
+
+
+@register_layout
+@dataclass(frozen=True, eq=False, repr=False)
+class AMDMFMALayout(_MatrixCoreLayout):
+    """The accumulator of `mfma`. Versions 1 to 4 are gfx908, gfx90a, gfx942 and gfx950.
+
+    `instr_shape` is [M, N, K]. A lane holds neighbours in a column, or in a row if `transposed`.
+    """
+
+    version: int
+    instr_shape: Sequence[int]
+    transposed: bool
+    warps_per_cta: Sequence[int]
+    element_bitwidth: int = None  # type: ignore[assignment]
+    tiles_per_warp: Sequence[int] = None  # type: ignore[assignment]
+    cga_layout: Bases = ()
+
+    def __post_init__(self) -> None:
+        warps = arguments.sizes(self.warps_per_cta, "warps_per_cta")
+        tiles = _tiles_per_warp(self.tiles_per_warp, len(warps))
+        bits = arguments.unwrap(self.element_bitwidth)
+        self._set(
+            version=arguments.one_of(self.version, (1, 2, 3, 4), "the version of an AMDMFMALayout"),
+            instr_shape=arguments.integers(self.instr_shape, "instr_shape (M, N, K)", 3),
+            transposed=arguments.flag(self.transposed, "transposed"),
+            warps_per_cta=warps,
+            element_bitwidth=32 if bits is None else arguments.one_of(bits, (32, 64), "element_bitwidth"),
+            tiles_per_warp=tiles,
+            cga_layout=cga.checked(self.cga_layout, len(warps)),
+            warp_bases=_warp_bases(warps, tiles),
+        )
+        self.verify()
+
+    def verify(self) -> None:
+        m, n, k = self.instr_shape
+        if (m, n) not in ((32, 32), (16, 16), (64, 4), (4, 64)) or not gf2.is_power_of_two(k):
+            raise CompilationError(
+                f"MFMA has no instruction shape {self.instr_shape}",
+                "M and N are 32 and 32, 16 and 16, 64 and 4, or 4 and 64, and K is a power of two",
+            )
+
+    def _linear(self, shape: Shape) -> LinearLayout:
+        m, n = self.rank - 2, self.rank - 1
+        (down, height), (across, width) = sorted(zip((m, n), self.instr_shape), reverse=self.transposed)
+        if width == 4 and not self.transposed:
+            raise CompilationError("a 64x4 MFMA result exists only as the transpose of 4x64", "pass transposed=True")
+        run = 4 if self.element_bitwidth == 32 else 1
+        fragment = LinearLayout.steps(
+            self.rank,
+            ("register", run, down),
+            ("lane", width, across),
+            ("lane", 64 // width, down),
+            ("register", max(height * width // 64 // run, 1), down),
+        )
+        return self._cover(fragment, arguments.row_major(self.rank), shape)
+
+    def _operand_fragment(self, index: int, k_width: int) -> LinearLayout:
+        (k, other), size = self.operand_dims(index), self.instr_shape[index]
+        return LinearLayout.steps(
+            self.rank,
+            ("register", k_width, k),
+            ("lane", size, other),
+            ("lane", 64 // size, k),
+            ("register", 16 if size == 64 else 1, k),  # as much of K as the 16 groups of lanes of the other operand
+        )
+
+
+@register_layout
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class AMDWMMALayout(_MatrixCoreLayout):
+    """The accumulator of `wmma`. Versions 1 to 3 are gfx11, gfx12 and gfx1250.
+
+    `warp_bases` and `reg_bases`, which count 16x16 tiles, may stand for `warps_per_cta` and `tiles_per_warp`.
+    """
+
+    version: int
+    transposed: bool
+    warps_per_cta: Sequence[int]
+    instr_shape: Sequence[int]
+    tiles_per_warp: Sequence[int]
+    cga_layout: Bases
+
+    def __init__(
+        self,
+        version: int,
+        transposed: bool,
+        warps_per_cta: Any = None,
+        instr_shape: Any = None,
+        tiles_per_warp: Any = None,
+        cga_layout: Bases = (),
+        *,
+        warp_bases: Bases | None = None,
+        reg_bases: Bases | None = None,
+        rank: int | None = None,
+    ) -> None:
+        if warp_bases is None and arguments.is_bases(warps_per_cta):  # by position: warp_bases, reg_bases, instr_shape
+            warp_bases, warps_per_cta = warps_per_cta, None
+            if arguments.is_bases(instr_shape) or (
+                arguments.unwrap(instr_shape) is None and tiles_per_warp is not None
+            ):
+                reg_bases, instr_shape, tiles_per_warp = instr_shape or reg_bases, tiles_per_warp, None
+        if warp_bases is None and reg_bases is None:
+            warps = arguments.sizes(warps_per_cta, "warps_per_cta")
+            tiles = _tiles_per_warp(tiles_per_warp, len(warps))
+            self._set(warps_per_cta=warps, tiles_per_warp=tiles, warp_bases=_warp_bases(warps, tiles))
+        elif warps_per_cta is None and tiles_per_warp is None:
+            self._set_bases(warp_bases, reg_bases, rank)
+        else:
+            raise CompilationError("give either warps_per_cta and tiles_per_warp, or warp_bases and reg_bases")
+        instr_shape = [16, 16, 16] if arguments.unwrap(instr_shape) is None else instr_shape
+        self._set(
+            version=arguments.one_of(version, (1, 2, 3), "the version of an AMDWMMALayout"),
+            transposed=arguments.flag(transposed, "transposed"),
+            instr_shape=arguments.integers(instr_shape, "instr_shape (M, N, K)", 3),
+            cga_layout=cga.checked(cga_layout, self.rank),
+        )
+        self.verify()
+
+    def _set_bases(self, warp_bases: Any, reg_bases: Any, rank: Any) -> None:
+        warps, registers = arguments.bases(warp_bases, "warp_bases"), arguments.bases(reg_bases, "reg_bases")
+        rank = len([*warps, *registers, [0, 0]][0]) if rank is None else arguments.integer(rank, "rank")
+        cga.checked([*warps, *registers], rank, "warp_bases with reg_bases")
+        counts = [1 << sum(bool(row[dim]) for row in warps) for dim in range(rank)]
+        counts[-1] <<= sum(not any(row) for row in warps)
+        tiles = [1 << sum(bool(row[dim]) for row in registers) for dim in range(rank)]
+        self._set(
+            warps_per_cta=arguments.FrozenList(counts), tiles_per_warp=_tiles_per_warp(tiles, rank), warp_bases=warps
+        )
+
+    @property
+    def reg_bases(self) -> Bases:
+        grid = [max(pair) for pair in zip(cga.splits(self.warp_bases, self.rank), self.tiles_per_warp)]
+        steps = LinearLayout.identity("register", grid, arguments.row_major(self.rank)).coords("register")
+        return [row for row in steps if row not in self.warp_bases]
+
+    def arguments(self) -> dict[str, Any]:
+        keywords = super().arguments()
+        if self.warp_bases != _warp_bases(self.warps_per_cta, self.tiles_per_warp):
+            del keywords["warps_per_cta"], keywords["tiles_per_warp"]
+            keywords |= {"warp_bases": self.warp_bases, "reg_bases": self.reg_bases}
+        return keywords
+
+    def verify(self) -> None:
+        m, n, k = self.instr_shape
+        depths = {1: (16,), 2: (16, 32), 3: (4, 16, 32, 64, 128)}[self.version]
+        if (m, n) != (16, 16) or k not in depths:
+            raise CompilationError(
+                f"version {self.version} of WMMA has no instruction shape {self.instr_shape}",
+                f"use [16, 16, K], where K is {arguments.listed(depths)}",
+            )
+
+    def _linear(self, shape: Shape) -> LinearLayout:
+        down, across = sorted((self.rank - 2, self.rank - 1), reverse=self.transposed)
+        halves, run = ("lane", 2, down), ("register", 8, down)
+        steps = (halves, run) if self.version == 1 else (run, halves)  # gfx11 interleaves the halves of a wave
+        fragment = LinearLayout.steps(self.rank, ("lane", 16, across), *steps)
+        return self._cover(fragment, arguments.row_major(self.rank), shape)
+
+    def _operand_fragment(self, index: int, k_width: int) -> LinearLayout:
+        k, other = self.operand_dims(index)
+        halves = 1 if self.version == 1 else 2  # on gfx11, both halves of a wave hold the same operand
+        return LinearLayout.steps(
+            self.rank,
+            ("register", k_width, k),
+            ("lane", 16, other),
+            ("lane", 2, k if halves == 2 else None),
+            ("register", max(self.instr_shape[2] // k_width // halves, 1), k),
+        )
+
+
+def _scaled_operand(operand: Any, shape: Any, kind: type[_MatrixCoreLayout]) -> tuple[_MatrixCoreLayout, int, Shape]:
+    """The parent and index of an operand, and the shape of its scales with K where the operand has it."""
+    operand = arguments.unwrap(operand)
+    if not isinstance(operand, DotOperandLayout) or not isinstance(operand.parent, kind):
+        raise CompilationError(f"scales belong to a DotOperandLayout whose parent is an {kind.__name__}, not {operand}")
+    extents = arguments.sizes(shape, "the shape of the scales", operand.rank)
+    order = _scale_order(operand.rank, operand.operand_index)
+    return operand.parent, operand.operand_index, tuple(extents[dim] for dim in order)
+
+
+def _scale_order(rank: int, index: int) -> list[int]:
+    """Scales have K last, even those of B."""
+    return [*range(rank - 2), rank - 2 + index, rank - 1 - index]
+
+
+def get_mfma_scale_layout(dot_operand_layout: DotOperandLayout, shape: Sequence[int]) -> DistributedLinearLayout:
+    """The layout of the scales, of shape [M or N, K / 32], for an operand of `mfma_scaled`."""
+    parent, index, extents = _scaled_operand(dot_operand_layout, shape, AMDMFMALayout)
+    linear = parent.operand_linear(index, 1, extents)  # a lane holds one scale for each instruction
+    return DistributedLinearLayout.of(linear.transpose(_scale_order(parent.rank, index)))
+
+
+def get_wmma_scale_layout(dot_operand_layout: DotOperandLayout, shape: Sequence[int]) -> DistributedLinearLayout:
+    """The layout of the scales, of shape [M or N, K / 32], for an operand of `wmma_scaled`."""
+    parent, index, extents = _scaled_operand(dot_operand_layout, shape, AMDWMMALayout)
+    k, other = parent.operand_dims(index)
+    fragment = LinearLayout.steps(parent.rank, ("register", 4, k), ("lane", 16, other))
+    linear = parent._cover(fragment, [k, other, *range(parent.rank - 2)], extents, k)
+    registers = list(linear["register"])
+    # An instruction reads its scales from either half of the wave, so the upper half can serve the warp's next tile.
+    upper = registers.pop(gf2.log2(max(extents[k], 4))) if parent.tiles_per_warp[other] > 1 else 0
+    linear = linear.replace(register=registers, lane=[*linear["lane"], upper])
+    return DistributedLinearLayout.of(linear.transpose(_scale_order(parent.rank, index)))
