@@ -1,0 +1,85 @@
+"""Gluon: a tile language for GPUs in which the author chooses every layout, buffer and barrier.
+
+Names load on first use, so importing this package loads no compiler, no LLVM and no driver.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "gluon.build": ("CompilationWarning", "compile"),
+    "gluon.core.errors": ("CompilationError",),
+    "gluon.function": ("JITFunction", "jit"),
+    "gluon.host": ("cdiv", "dtype_of", "next_power_of_2"),
+    "gluon.kernel": ("CompiledKernel",),
+    "gluon.language": ("aggregate", "constexpr_function", "must_use_result"),
+    "gluon.tuning": ("Config", "autotune", "heuristics"),
+    "gluon_runtime": (
+        *("Device", "KernelFault", "LaunchError"),
+        *("array_info", "device", "device_of", "empty_like", "load", "reinterpret"),
+    ),
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+_SUBMODULES = ("amd", "compat", "language", "layouts", "nvidia", "pipeline", "settings", "testing")
+
+__all__ = [
+    "CompilationError",
+    "CompilationWarning",
+    "CompiledKernel",
+    "Config",
+    "Device",
+    "JITFunction",
+    "KernelFault",
+    "LaunchError",
+    "aggregate",
+    "array_info",
+    "autotune",
+    "cdiv",
+    "compile",
+    "constexpr_function",
+    "device",
+    "device_of",
+    "dtype_of",
+    "empty_like",
+    "heuristics",
+    "jit",
+    "load",
+    "must_use_result",
+    "next_power_of_2",
+    "reinterpret",
+]
+
+if TYPE_CHECKING:
+    from gluon.build import CompilationWarning, compile
+    from gluon.core.errors import CompilationError
+    from gluon.function import JITFunction, jit
+    from gluon.host import cdiv, dtype_of, next_power_of_2
+    from gluon.kernel import CompiledKernel
+    from gluon.language import aggregate, constexpr_function, must_use_result
+    from gluon.tuning import Config, autotune, heuristics
+    from gluon_runtime import (
+        Device,
+        KernelFault,
+        LaunchError,
+        array_info,
+        device,
+        device_of,
+        empty_like,
+        load,
+        reinterpret,
+    )
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"gluon.{name}")
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'gluon' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOME_OF[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES, "__version__"})

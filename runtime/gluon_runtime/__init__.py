@@ -1,0 +1,21 @@
+"""Loads and launches compiled Gluon kernels, on a GPU or on the emulator. It knows nothing of the compiler."""
+
+from gluon_runtime.arrays import array_info, empty_like, reinterpret
+from gluon_runtime.descriptor import TensorDescriptor
+from gluon_runtime.devices import Device, device, device_of
+from gluon_runtime.errors import KernelFault, LaunchError
+from gluon_runtime.kernel import Kernel, load
+
+__all__ = [
+    "Device",
+    "Kernel",
+    "KernelFault",
+    "LaunchError",
+    "TensorDescriptor",
+    "array_info",
+    "device",
+    "device_of",
+    "empty_like",
+    "load",
+    "reinterpret",
+]

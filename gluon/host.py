@@ -1,0 +1,23 @@
+"""Small helpers for the code around a launch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gluon.core.dtypes import DType, parse_dtype
+from gluon_runtime import array_info
+
+
+def cdiv(x: Any, y: Any) -> Any:
+    """`x / y` rounded up, for positive `y`."""
+    return (x + y - 1) // y
+
+
+def next_power_of_2(n: int) -> int:
+    """The least power of two that is at least `n`; 0 for 0."""
+    return 1 << (int(n) - 1).bit_length() if n > 0 else 0
+
+
+def dtype_of(array: Any) -> DType:
+    """The language's dtype for the elements of any supported array."""
+    return parse_dtype(array_info(array).dtype)

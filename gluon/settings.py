@@ -1,0 +1,66 @@
+"""The settings of the compiler, from the environment or from `with gluon.settings.using(...)`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+__all__ = ["Settings", "current", "using"]
+
+Hook = Callable[[str, Any], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Any but the first makes every compilation run in full, without the disk cache."""
+
+    cache_dir: Path | None = None  # GLUON_CACHE_DIR; None turns the disk cache off
+    dump_dir: Path | None = None  # GLUON_DUMP_DIR: every stage is written under it
+    override_dir: Path | None = None  # GLUON_OVERRIDE_DIR: a file under it, named as in a dump, replaces that stage
+    verify: bool = False  # GLUON_VERIFY: run the verifier after each pass
+    hooks: tuple[Hook, ...] = ()  # each gets a stage's name and its module or text, and may return a replacement
+
+    @property
+    def observed(self) -> bool:
+        return bool(self.dump_dir or self.override_dir or self.verify or self.hooks)
+
+
+_changes: ContextVar[tuple[tuple[str, Any], ...]] = ContextVar("gluon_settings", default=())
+changes = _changes.get  # what `using` has set; launches read this to notice it
+
+
+def _folder(value: str | os.PathLike[str] | None) -> Path | None:
+    return Path(os.path.abspath(os.path.expanduser(value))) if value else None
+
+
+def current() -> Settings:
+    """The settings in force in this thread or task."""
+    default_cache = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gluon")
+    found: dict[str, Any] = {
+        "cache_dir": _folder(os.environ.get("GLUON_CACHE_DIR") or default_cache),
+        "dump_dir": _folder(os.environ.get("GLUON_DUMP_DIR")),
+        "override_dir": _folder(os.environ.get("GLUON_OVERRIDE_DIR")),
+        "verify": os.environ.get("GLUON_VERIFY", "").lower() not in ("", "0", "false", "no", "off"),
+    }
+    return Settings(**found | dict(changes()))
+
+
+@contextmanager
+def using(**given: Any) -> Iterator[Settings]:
+    """Changes fields of `Settings` for a while."""
+    known = [field.name for field in dataclasses.fields(Settings)]
+    if unknown := [name for name in given if name not in known]:
+        raise TypeError(f"{unknown[0]!r} is not a setting; the settings are {', '.join(known)}")
+    given = {name: _folder(value) if name.endswith("_dir") else value for name, value in given.items()}
+    if "hooks" in given:
+        given["hooks"] = tuple(given["hooks"])
+    token = _changes.set(tuple((dict(changes()) | given).items()))
+    try:
+        yield current()
+    finally:
+        _changes.reset(token)

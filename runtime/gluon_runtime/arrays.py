@@ -1,0 +1,282 @@
+"""One view of the arrays of every library: where the elements are, and on which stream they are used."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+from gluon_runtime.elements import ITEMSIZE, element_type, library_name, numpy_dtype
+from gluon_runtime.errors import LaunchError
+
+HOST = "cpu"
+
+
+@dataclass(slots=True, eq=False)
+class ArrayView:
+    """What a launch needs to know of an array."""
+
+    address: int
+    dtype: str  # as in a signature: "fp16"
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    place: str  # "cpu", "cuda:0", "hip:1"
+    library: Library
+    owner: Any  # keeps the memory alive
+    readonly: bool = False
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    def span(self) -> range:
+        """The addresses from the lowest element to the end of the highest."""
+        return _span(self.address, self.shape, [stride * self.itemsize for stride in self.strides], self.itemsize)
+
+    def storage(self) -> range:
+        """The addresses of the whole allocation, as far as the library tells."""
+        return self.library.storage(self)
+
+    def within_2gb(self) -> bool:
+        return len(self.storage()) < 1 << 31
+
+
+def _span(address: int, shape: Sequence[int], byte_strides: Sequence[int], itemsize: int) -> range:
+    if 0 in shape:
+        return range(address, address)
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, byte_strides)]
+    return range(address + sum(min(r, 0) for r in reaches), address + sum(max(r, 0) for r in reaches) + itemsize)
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def _element_strides(shape: Sequence[int], byte_strides: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    if any(stride % itemsize and extent > 1 for extent, stride in zip(shape, byte_strides)):
+        raise LaunchError(
+            f"its strides of {tuple(byte_strides)} bytes are no multiples of its {itemsize}-byte elements"
+        )
+    return tuple(stride // itemsize for stride in byte_strides)
+
+
+class Library:
+    """How to read the arrays of one library."""
+
+    # Source text over an array `{0}`, from which the launch path is generated: its address, what decides its dtype
+    # and device, and the size of its allocation. Without them, launches take the general path.
+    address_source = ""
+    identity_source = ""
+    storage_source = ""
+
+    def view(self, array: Any) -> ArrayView:
+        raise NotImplementedError
+
+    def storage(self, view: ArrayView) -> range:
+        return view.span()
+
+    def stream_getter(self, index: int) -> Callable[[], int] | None:
+        """A function for the library's current stream on GPU `index`, or None if the library does not tell."""
+        return None
+
+    def is_pinned(self, view: ArrayView) -> bool:
+        """Whether GPUs can address this host array."""
+        return False
+
+    def travels(self, view: ArrayView) -> bool:
+        """Whether this host array may be passed together with arrays on a GPU."""
+        return self.is_pinned(view)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        place = self.view(like).place
+        if place == HOST:
+            return NUMPY.empty(like, shape, dtype)
+        from gluon_runtime.devices import device
+
+        return device(place).empty(shape, dtype)
+
+
+@cache
+def _cached_element_type(dtype: Any) -> str:
+    return element_type(dtype)
+
+
+class _NumPy(Library):
+    def view(self, array: Any) -> ArrayView:
+        if not array.dtype.isnative:
+            raise LaunchError(f"its dtype {array.dtype} has a foreign byte order")
+        dtype = _cached_element_type(array.dtype)
+        address, strides = array.ctypes.data, _element_strides(array.shape, array.strides, array.itemsize)
+        if address % array.itemsize and array.size:
+            raise LaunchError(f"its address is not aligned to its {array.itemsize}-byte elements")
+        return ArrayView(address, dtype, array.shape, strides, HOST, self, array, not array.flags.writeable)
+
+    def storage(self, view: ArrayView) -> range:
+        whole, link = view.span(), view.owner
+        while (link := getattr(link, "base", None)) is not None:
+            if isinstance(link, sys.modules["numpy"].ndarray):
+                span = _span(link.ctypes.data, link.shape, link.strides, link.itemsize)
+                if span.start <= view.address <= span.stop:
+                    whole = span
+        return whole
+
+    def travels(self, view: ArrayView) -> bool:
+        return True
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        import numpy as np
+
+        return np.empty(shape, numpy_dtype(dtype))
+
+
+class _Torch(Library):
+    address_source = "{0}.data_ptr()"
+    identity_source = "{0}.dtype, {0}.get_device()"
+    storage_source = "{0}.untyped_storage().nbytes()"
+
+    def view(self, array: Any) -> ArrayView:
+        try:
+            address, strides = array.data_ptr(), array.stride()
+        except RuntimeError:
+            address, strides = 0, ()
+        if not address and array.numel():
+            raise LaunchError(
+                "this tensor has no dense memory of its own: it is sparse, fake, wrapped or on the meta device. "
+                "Under torch.compile, launch from a torch.library.custom_op"
+            )
+        place = _torch_place(array.device)
+        return ArrayView(address, _cached_element_type(array.dtype), tuple(array.shape), strides, place, self, array)
+
+    def storage(self, view: ArrayView) -> range:
+        storage = view.owner.untyped_storage()
+        start = storage.data_ptr()
+        return range(start, start + storage.nbytes()) if view.address else range(0)
+
+    def stream_getter(self, index: int) -> Callable[[], int]:
+        torch = sys.modules["torch"]
+        if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):  # the public call builds a Stream object
+            return partial(raw, index)
+        return lambda: torch.cuda.current_stream(index).cuda_stream
+
+    def is_pinned(self, view: ArrayView) -> bool:
+        return view.owner.is_pinned()
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], library_name(dtype)))
+
+
+@cache
+def _torch_place(device: Any) -> str:
+    if device.type == "cuda":
+        return f"{'hip' if sys.modules['torch'].version.hip else 'cuda'}:{device.index}"
+    if device.type != "cpu":
+        raise LaunchError(f"it lives on the device {device}, which cannot run kernels")
+    return HOST
+
+
+class _CuPy(Library):
+    address_source = "{0}.data.ptr"
+    identity_source = "{0}.dtype, {0}.data.device_id"
+    storage_source = "{0}.data.mem.size"
+
+    def view(self, array: Any) -> ArrayView:
+        place = f"{'hip' if sys.modules['cupy'].cuda.runtime.is_hip else 'cuda'}:{array.data.device_id}"
+        strides = _element_strides(array.shape, array.strides, array.itemsize)
+        return ArrayView(array.data.ptr, _cached_element_type(array.dtype), array.shape, strides, place, self, array)
+
+    def storage(self, view: ArrayView) -> range:
+        memory = view.owner.data.mem
+        return range(memory.ptr, memory.ptr + memory.size) if memory.size else view.span()
+
+    def stream_getter(self, index: int) -> Callable[[], int]:
+        current = sys.modules["cupy"].cuda.get_current_stream
+        return lambda: current(index).ptr
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        with like.device:
+            return sys.modules["cupy"].empty(shape, numpy_dtype(dtype))
+
+
+class _DLPack(Library):
+    def view(self, array: Any) -> ArrayView:
+        from gluon_runtime.dlpack import export
+
+        return export(array, self)
+
+
+class _Jax(_DLPack):
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return sys.modules["jax"].numpy.zeros(shape, numpy_dtype(dtype), device=like.device)
+
+
+@dataclass(frozen=True, eq=False)
+class Reinterpreted:
+    """An array whose bits a kernel sees as another dtype of the same size."""
+
+    base: Any
+    dtype: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.base.shape)
+
+
+class _Reinterpreting(Library):
+    def view(self, array: Reinterpreted) -> ArrayView:
+        return replace(array_info(array.base), dtype=array.dtype)
+
+    def empty(self, like: Reinterpreted, shape: tuple[int, ...], dtype: str) -> Any:
+        if dtype == like.dtype:
+            return Reinterpreted(empty_like(like.base, shape), dtype)
+        return empty_like(like.base, shape, dtype)
+
+
+NUMPY, TORCH, CUPY = _NumPy(), _Torch(), _CuPy()
+_KNOWN = (("numpy", "ndarray", NUMPY), ("torch", "Tensor", TORCH), ("cupy", "ndarray", CUPY), ("jax", "Array", _Jax()))
+_DLPACK = _DLPack()
+LIBRARIES: dict[type, Library | None] = {Reinterpreted: _Reinterpreting()}
+
+
+def library_of(value: Any) -> Library | None:
+    """The library of an array, or None for anything else. No library is imported: its arrays cannot exist before."""
+    kind = type(value)
+    if kind not in LIBRARIES:
+        found: Library | None = _DLPACK if hasattr(kind, "__dlpack__") else None
+        for module, name, library in _KNOWN:
+            if isinstance(value, getattr(sys.modules.get(module), name, ())):
+                found = library
+        LIBRARIES[kind] = found
+    return LIBRARIES[kind]
+
+
+def _required_library(value: Any) -> Library:
+    if library := library_of(value):
+        return library
+    raise LaunchError(f"expected a NumPy, torch, CuPy, JAX or DLPack array, not a {type(value).__name__}")
+
+
+def array_info(array: Any) -> ArrayView:
+    """The `shape`, `strides` (in elements), `dtype` ("fp16"), `address` and `place` of any supported array."""
+    return _required_library(array).view(array)
+
+
+def empty_like(array: Any, shape: int | Sequence[int] | None = None, dtype: Any = None) -> Any:
+    """A new row-major array of the same library and on the same device, by default of the same shape and dtype."""
+    library = _required_library(array)
+    if shape is None or dtype is None:
+        view = library.view(array)
+        shape, dtype = view.shape if shape is None else shape, view.dtype if dtype is None else dtype
+    return library.empty(array, (shape,) if isinstance(shape, int) else tuple(shape), element_type(dtype))
+
+
+def reinterpret(array: Any, dtype: Any) -> Reinterpreted:
+    """`array` as an argument of another dtype of the same size, such as an fp8 format that its library lacks."""
+    old, new = array_info(array).dtype, element_type(dtype)
+    if ITEMSIZE[old] != ITEMSIZE[new]:
+        raise LaunchError(f"cannot reinterpret {old} as {new}: their sizes differ")
+    return Reinterpreted(array, new)

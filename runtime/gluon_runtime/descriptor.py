@@ -1,0 +1,112 @@
+"""Host tensor descriptors: an array, and the block that one bulk copy moves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import index
+from typing import Any, ClassVar, NamedTuple, Self
+
+from gluon_runtime.arrays import ArrayView, array_info
+from gluon_runtime.elements import ITEMSIZE, is_float
+from gluon_runtime.errors import LaunchError
+
+TMA_ALIGNMENT = 16  # bytes
+
+
+class Geometry(NamedTuple):
+    """The part of a descriptor that may change from launch to launch of one compiled kernel."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    padding: str
+
+    def check(self, dtype: str, rank: int, alignment: int) -> None:
+        """Raises LaunchError unless the hardware can copy blocks of this rank, given the bytes that it aligns to."""
+        address, shape, strides, padding = self
+        if not 1 <= len(shape) <= 5:
+            raise LaunchError(f"a tensor descriptor has 1 to 5 dimensions, not {len(shape)}")
+        if not len(shape) == len(strides) == rank:
+            raise LaunchError(
+                f"a tensor descriptor's shape, strides and block shape must have one rank, "
+                f"not {len(shape)}, {len(strides)} and {rank}"
+            )
+        if min(shape) < 1 or max(shape) >= 1 << 31:
+            raise LaunchError(f"a tensor descriptor's extents must be from 1 to 2**31 - 1, but its shape is {shape}")
+        if strides[-1] != 1:
+            raise LaunchError(
+                f"a tensor descriptor's last dimension must be contiguous, but its strides are {strides}. "
+                "Describe the array as it is stored, and permute the tile in the kernel"
+            )
+        if address % alignment:
+            raise LaunchError(
+                f"a tensor descriptor's base must be aligned to {alignment} bytes, "
+                f"but it is misaligned by {address % alignment}"
+            )
+        for stride in strides[:-1]:
+            size = stride * ITEMSIZE[dtype]
+            if size % alignment:
+                raise LaunchError(
+                    f"a tensor descriptor's strides must be aligned to {alignment} bytes, but {stride} elements of "
+                    f"{dtype} are {size} bytes. Pad the rows"
+                )
+            if not 0 <= size < 1 << 40:
+                raise LaunchError(f"a tensor descriptor's strides must be from 0 to 2**40 bytes, not {size}")
+        if padding != "zero" and (padding != "nan" or not is_float(dtype) or dtype.startswith("fp8")):
+            raise LaunchError(
+                f'a tensor descriptor\'s padding is "zero", or "nan" for floats of 16 bits or more, '
+                f"not {padding!r} for {dtype}"
+            )
+
+
+class DescriptorView(NamedTuple):
+    """A descriptor as it was at one launch."""
+
+    base: ArrayView
+    geometry: Geometry
+    block_shape: tuple[int, ...]
+    layout: Any
+
+
+@dataclass(eq=False)
+class TensorDescriptor:
+    """Describes `base` as a tensor of `shape` and `strides` (in elements) that is copied in blocks of `block_shape`.
+
+    `layout` is the block's layout in shared memory. A saved kernel knows its own, so there it may be left out.
+    Fields may be changed between launches.
+    """
+
+    base: Any
+    shape: Sequence[int]
+    strides: Sequence[int]
+    block_shape: Sequence[int]
+    layout: Any = None
+    padding: str = "zero"
+
+    alignment: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        self.view()
+
+    @classmethod
+    def from_tensor(cls, tensor: Any, block_shape: Sequence[int], layout: Any = None, padding: str = "zero") -> Self:
+        """Describes the whole of `tensor`."""
+        view = array_info(tensor)
+        return cls(tensor, list(view.shape), list(view.strides), block_shape, layout, padding)
+
+    def view(self) -> DescriptorView:
+        """The present fields, checked."""
+        base = array_info(self.base)
+        try:
+            geometry = Geometry(base.address, (*map(index, self.shape),), (*map(index, self.strides),), self.padding)
+            block_shape = (*map(index, self.block_shape),)
+        except TypeError:
+            raise LaunchError(
+                "a tensor descriptor's shape, strides and block shape must be lists of integers, "
+                f"not {self.shape!r}, {self.strides!r} and {self.block_shape!r}"
+            ) from None
+        geometry.check(base.dtype, len(block_shape), self.alignment)
+        if min(block_shape) < 1:
+            raise LaunchError(f"a tensor descriptor's block shape must be positive, not {list(block_shape)}")
+        return DescriptorView(base, geometry, block_shape, self.layout)

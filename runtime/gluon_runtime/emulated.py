@@ -1,0 +1,114 @@
+"""The emulator as a device."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from gluon_runtime.arrays import HOST, NUMPY, ArrayView
+from gluon_runtime.descriptor import TMA_ALIGNMENT, DescriptorView
+from gluon_runtime.devices import Device, device
+from gluon_runtime.elements import element_type
+from gluon_runtime.errors import LaunchError
+from gluon_runtime.operands import Grid, Operand, arrays_in
+from gluon_runtime.program import Param, Program
+
+TARGETS = (
+    *("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121"),
+    *("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1200", "gfx1201", "gfx1250"),
+)
+
+
+class Emulator(Device):
+    """Runs and checks the generated code on the CPU. Launches return when the kernel has finished."""
+
+    kind = "emu"
+
+    def __init__(self, target: str) -> None:
+        if target not in TARGETS:
+            raise LaunchError(f"there is no device 'emu:{target}'; the emulator runs {', '.join(TARGETS)}")
+        self.name, self.target, self.model = f"emu:{target}", target, f"{target} emulator"
+        self.warp_size = 64 if target.startswith("gfx9") else 32
+
+    @property
+    def multiprocessors(self) -> int:  # type: ignore[override]
+        from gluon_runtime import emulator
+
+        return emulator.MULTIPROCESSORS
+
+    def load(self, program: Program) -> _Emulated:
+        return _Emulated(program)
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        return NUMPY.empty(None, (shape,) if isinstance(shape, int) else tuple(shape), element_type(dtype))
+
+    def array(self, source: Any) -> Any:
+        return source.copy()
+
+    def stream(self) -> _Stream:
+        return _Stream()
+
+    def event(self) -> _Event:
+        return _Event()
+
+
+class _Stream:
+    ptr = 0
+
+    def synchronize(self) -> None:
+        """There is never work in flight."""
+
+    def wait_event(self, event: _Event) -> None:
+        """There is never work in flight."""
+
+
+class _Event:
+    def __init__(self) -> None:
+        self._time: float | None = None
+
+    def record(self, stream: Any = None) -> None:
+        self._time = time.perf_counter()
+
+    def synchronize(self) -> None:
+        """There is never work in flight."""
+
+    def elapsed_time(self, end: _Event) -> float:
+        if self._time is None or end._time is None:
+            raise LaunchError("both events must be recorded before the time between them is known")
+        return (end._time - self._time) * 1e3
+
+
+class _Emulated:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    def launcher(self, passed: tuple[bool, ...]) -> None:
+        return None
+
+    def run(self, grid: Grid, operands: Sequence[Operand], stream: int | None) -> None:
+        from gluon_runtime import emulator, staging
+
+        if 0 in grid:
+            return
+        remote = [view for view in arrays_in(operands) if view.place != HOST]
+        gpu: Any = device(remote[0].place) if remote else None
+        with staging.on_host(gpu, remote) if remote else nullcontext({}) as shifts:
+            params = self.program.metadata.params
+            emulator.launch(self.program, grid, [self._argument(*pair, shifts) for pair in zip(params, operands)])
+
+    def _argument(self, param: Param, operand: Operand, shifts: dict[ArrayView, int]) -> Any:
+        from gluon_runtime.emulator.arguments import Descriptor, Pointer
+        from gluon_runtime.staging import host_bytes
+
+        if isinstance(operand, DescriptorView):
+            if self.program.metadata.target.startswith("sm_"):
+                operand.geometry.check(param.dtype, len(operand.block_shape), TMA_ALIGNMENT)
+            return Descriptor(self._argument(param, operand.base, shifts), *operand.geometry[1:])
+        if isinstance(operand, ArrayView):
+            shift, addresses = shifts.get(operand, 0), operand.storage()
+            storage = host_bytes(range(addresses.start + shift, addresses.stop + shift))
+            storage.flags.writeable = not operand.readonly
+            return Pointer(operand.address + shift, storage)
+        return Pointer(0, None) if operand is None else operand

@@ -1,0 +1,118 @@
+"""From what a caller passes to what a device takes."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from gluon_runtime.arrays import ArrayView, library_of
+from gluon_runtime.descriptor import DescriptorView, TensorDescriptor
+from gluon_runtime.errors import LaunchError
+from gluon_runtime.program import Metadata
+
+Operand = ArrayView | DescriptorView | int | float | bool | None  # None is a null pointer
+Grid = tuple[int, int, int]
+
+SIMPLE_TYPES = frozenset({int, bool, str, type(None)})  # equal values of one of these types are interchangeable
+
+
+def as_operand(value: Any) -> Operand:
+    """The run-time form of an array, a descriptor or a number; None for anything else."""
+    if type(value) in (int, float, bool):
+        return value
+    if library := library_of(value):
+        return library.view(value)
+    if isinstance(value, TensorDescriptor):
+        return value.view()
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())):  # np.bool_ and the scalars of ml_dtypes
+        return as_operand(item) if isinstance(item := value.item(), int | float) else None
+    return None
+
+
+def arrays_in(operands: Iterable[Operand]) -> Iterator[ArrayView]:
+    for operand in operands:
+        if isinstance(operand, DescriptorView):
+            yield operand.base
+        elif isinstance(operand, ArrayView):
+            yield operand
+
+
+def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The members of nested tuples and lists, each with its name."""
+    if isinstance(value, tuple | list):
+        for position, item in enumerate(value):
+            yield from leaves(f"{name}[{position}]", item)
+    else:
+        yield name, value
+
+
+def unwrap(value: Any) -> Any:
+    """A constant without its `constexpr` wrapper, and with Python's numbers for NumPy's."""
+    if hasattr(type(value), "__constexpr__"):
+        return unwrap(value.__constexpr__())
+    return value.item() if isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())) else value
+
+
+def freeze(value: Any) -> Any:
+    """A hashable key for a constant, which tells apart what Python calls equal: 1, 1.0 and True, or 0.0 and -0.0."""
+    kind = type(value)
+    if kind in SIMPLE_TYPES:
+        return kind, value
+    if isinstance(value, float):
+        return float, value.hex()
+    if isinstance(value, tuple | list):
+        return kind, *map(freeze, value)
+    if hasattr(kind, "__constexpr__"):
+        return "constexpr", freeze(value.__constexpr__())
+    if isinstance(value, Mapping):
+        return kind, *map(freeze, value.items())
+    try:
+        hash(value)
+    except TypeError:
+        if is_dataclass(value):
+            return kind, *(freeze(getattr(value, field.name)) for field in fields(value))
+        return kind, freeze(vars(value)) if hasattr(value, "__dict__") else repr(value)
+    return kind, value
+
+
+def stream_handle(stream: Any) -> int:
+    """The driver's handle for a stream of this runtime, of torch, of CuPy or of cuda.core, or for a plain address."""
+    for attribute in ("cuda_stream", "ptr"):
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    if isinstance(stream, int) and 0 <= stream < 1 << 64:
+        return stream
+    raise LaunchError(f"stream must be a stream or its handle, not {stream!r}")
+
+
+def checked_grid(grid: Any, metadata: Metadata) -> Grid:
+    """The grid's three extents, in programs."""
+    if not isinstance(grid, Sequence) or isinstance(grid, str | bytes) or not 1 <= len(grid) <= 3:
+        mend = f"; write ({grid},)" if isinstance(grid, int) else ""
+        raise LaunchError(f"the grid must be a tuple of 1 to 3 integers or a function giving one, not {grid!r}{mend}")
+    try:
+        x, y, z = *map(operator.index, grid), *[1] * (3 - len(grid))
+    except TypeError:
+        raise LaunchError(f"the grid's extents must be integers, not {grid!r}; gluon.cdiv divides upwards") from None
+    if metadata.target.startswith("gfx"):  # HIP counts the threads along x in 32 bits
+        limits = (((1 << 32) - 1) // (metadata.num_warps * metadata.warp_size), (1 << 31) - 1, (1 << 31) - 1)
+    else:
+        limits = (((1 << 31) - 1) // metadata.num_ctas, 65535, 65535)
+    for axis, (extent, limit) in enumerate(zip((x, y, z), limits)):
+        if not 0 <= extent <= limit:
+            raise LaunchError(f"axis {axis} of the grid {tuple(grid)} must be from 0 to {limit} on {metadata.target}")
+    if x % metadata.cluster_size:
+        raise LaunchError(
+            f"axis 0 of the grid {tuple(grid)} must be a multiple of the cluster's {metadata.cluster_size}"
+        )
+    return x, y, z
