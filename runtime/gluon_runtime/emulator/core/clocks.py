@@ -1,0 +1,180 @@
+"""What happens before what, by vector clocks.
+
+Asynchronous work takes effect when it is issued. Each queue of such work is an actor beside the warps, and only the
+matching wait tells a warp how far that actor has come. So a missing wait is found on any schedule.
+
+An event is a stamp: `tick << 32 | origin << 12 | column`, where ticks rise through the life of a cohort. Each actor has
+two columns in a warp's clock. The even one is the latest of its stamps that is ordered before the warp. The odd one is
+the latest that a proxy fence has also made visible to the units that reach memory by their own path.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gluon_runtime.emulator.core.source import Origin
+from gluon_runtime.errors import LaunchError
+
+COLUMN = 0xFFF
+FOREVER = np.iinfo(np.int64).max
+Warps = range | Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """A kind of actor."""
+
+    name: str  # "a TMA store"; empty for the warps themselves
+    advice: str  # how to wait for it
+    own_path: bool = False  # it reaches memory through another proxy than loads and stores do
+    width: int = 1  # warps that issue its work together
+
+
+THREADS = Unit("", "Put a barrier between them.")
+
+
+@dataclass(eq=False, slots=True)
+class Access:
+    """Who makes an access: one actor, or one for each lane, in which case the arrays have a row a lane."""
+
+    origin: Origin
+    unit: Unit
+    stamps: np.ndarray | int
+    warps: Warps
+    clock: np.ndarray  # flat; `clock[rows + column]` is what the lane knows of that column
+    rows: np.ndarray | None = None
+
+    def knows(self, stamps: np.ndarray) -> np.ndarray:
+        columns = stamps & COLUMN
+        if self.rows is not None:
+            columns += self.rows
+        return self.clock.take(columns)
+
+
+def origin_index(stamp: int) -> int:
+    return stamp >> 12 & 0xFFFFF
+
+
+def _rows(warps: Warps) -> slice | list[int]:
+    return slice(warps.start, warps.stop) if isinstance(warps, range) else list(warps)
+
+
+def join(first: np.ndarray | None, second: np.ndarray) -> np.ndarray:
+    """The later of two clocks in every column. An older one may lack the newest actors."""
+    if first is None:
+        return second
+    if len(first) == len(second):
+        return np.maximum(first, second)
+    short, long = (first, second.copy()) if len(first) < len(second) else (second, first.copy())
+    np.maximum(long[: len(short)], short, out=long[: len(short)])
+    return long
+
+
+class Clocks:
+    """The clocks of a cohort's warps. Clusters that only share a cohort never meet, so they share columns."""
+
+    def __init__(self, warps: int, warps_per_cluster: int) -> None:
+        self.warps_per_cluster = warps_per_cluster
+        self.now = 0xFFFFFFFF  # later than every stamp so far, and earlier than all to come
+        self.table = np.zeros((warps, 0), np.int64)
+        self.actors: list[tuple[Unit, int]] = []  # for each pair of columns, the unit and its warp in the cluster
+        self._columns: dict[Hashable, int] = {}
+        self.own_columns = self.column(THREADS, 0) + np.arange(warps) % warps_per_cluster * 2
+
+    def reset(self) -> None:
+        """Start new CTAs: all that is past is ordered before them, so no memory has to forget its stamps."""
+        self.table[...] = self.now
+        self.table[np.arange(len(self.table)), self.own_columns] = FOREVER
+
+    def _add(self, key: Hashable, actors: list[tuple[Unit, int]]) -> int:
+        first = self._columns[key] = 2 * len(self.actors)
+        self.actors += actors
+        if 2 * len(self.actors) > COLUMN:
+            raise LaunchError("this cluster has more warps and barriers than the emulator can track")
+        self.table = np.hstack([self.table, np.zeros((len(self.table), 2 * len(actors)), np.int64)])
+        return first
+
+    def column(self, unit: Unit, warp: int) -> int:
+        """The column of a unit's queue for one warp."""
+        first = self._columns.get(unit)
+        if first is None:
+            first = self._add(unit, [(unit, each) for each in range(0, self.warps_per_cluster, unit.width)])
+        return first + warp % self.warps_per_cluster // unit.width * 2
+
+    def lone_column(self, unit: Unit, key: Hashable) -> int:
+        """The column of an actor that belongs to no warp, such as the copies that complete on one barrier."""
+        return self._columns[key] if key in self._columns else self._add(key, [(unit, -1)])
+
+    def actor(self, stamp: int) -> tuple[Unit, int]:
+        return self.actors[(stamp & COLUMN) >> 1]
+
+    def stamp(self, origin: Origin, column: int) -> int:
+        self.now += 1 << 32
+        return self.now - 0xFFFFFFFF | origin.index << 12 | column
+
+    def by_lanes(self, origin: Origin, unit: Unit, warps: Warps, lane_warps: np.ndarray) -> Access:
+        """An access in which each lane acts for its own warp, or for that warp's queue of `unit`."""
+        if len(warps) == 1:
+            stamp = self.stamp(origin, self.column(unit, warps[0]))
+            return Access(origin, unit, stamp, warps, self.table[warps[0]])
+        stamps = self.own_columns.take(lane_warps)[:, None] + self.stamp(origin, self.column(unit, 0))
+        return Access(origin, unit, stamps, warps, self.table.ravel(), lane_warps[:, None] * self.table.shape[1])
+
+    def by_unit(self, origin: Origin, unit: Unit, warps: Warps, column: int, fenced: bool = False) -> Access:
+        """An access by one actor, which comes after what all of `warps` know; if `fenced`, know through a fence."""
+        clock = self.common(warps)
+        return Access(origin, unit, self.stamp(origin, column), warps, clock[1:] if fenced else clock)
+
+    def common(self, warps: Warps) -> np.ndarray:
+        """A copy of what every one of some warps knows."""
+        return self.table[warps[0]].copy() if len(warps) == 1 else np.minimum.reduce(self.table[_rows(warps)])
+
+    def release(self, warps: Warps) -> np.ndarray:
+        """All that some warps know or have done."""
+        known = self.table[warps[0]] if len(warps) == 1 else np.maximum.reduce(self.table[_rows(warps)])
+        return np.minimum(known, self.now)
+
+    def acquire(self, warps: Warps, clock: np.ndarray) -> None:
+        rows = _rows(warps)
+        self.table[rows, : len(clock)] = np.maximum(self.table[rows, : len(clock)], clock)
+
+    def synchronize(self, warps: range, size: int) -> None:
+        """A barrier within each run of `size` warps."""
+        groups = self.table[warps.start : warps.stop].reshape(-1, size, self.table.shape[1])
+        np.maximum(groups, np.minimum(np.maximum.reduce(groups, 1, keepdims=True), self.now), out=groups)
+
+    def fence(self, warps: Warps) -> None:
+        rows = _rows(warps)
+        self.table[rows, 1::2] = np.minimum(self.table[rows, 0::2], self.now)
+
+    def complete(self, clock: np.ndarray, column: int, time: int) -> None:
+        """Note in a clock that an actor's work up to `time` is done."""
+        if clock[column] < time:
+            clock[column] = time
+        if self.actors[column >> 1][0].own_path and clock[column + 1] < time:
+            clock[column + 1] = time
+
+
+class Groups:
+    """A unit's work, which each warp commits in groups and waits for in order."""
+
+    def __init__(self, clocks: Clocks, unit: Unit) -> None:
+        self.clocks, self.unit = clocks, unit
+        self._committed: dict[int, deque[int]] = {}
+
+    def commit(self, warps: Warps) -> None:
+        for warp in warps:
+            self._committed.setdefault(warp, deque()).append(self.clocks.now)
+
+    def wait(self, warps: Warps, pending: int) -> None:
+        for warp in warps:
+            groups, time = self._committed.get(warp), 0
+            while groups and len(groups) > pending:
+                time = groups.popleft()
+            if time:
+                column = self.clocks.column(self.unit, warp)
+                self.clocks.complete(self.clocks.table[warp], column, time)

@@ -1,0 +1,216 @@
+"""Decoded code: the three kinds of instruction, and their order in a flat list of steps."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gluon_runtime.emulator.core.registers import Lanes, Register, RegisterMap, Vector, Window
+from gluon_runtime.emulator.core.source import Origin, SourceMap
+
+if TYPE_CHECKING:
+    from gluon_runtime.emulator.core.strand import Blocked, Strand
+
+Guard = tuple[Register, bool]  # a predicate, and the value at which the instruction runs
+Action = Callable[[Any, "Strand", Lanes], "Blocked | None"]  # its first argument is the instruction set's cohort
+EXIT: Hashable = object()  # the label at which lanes end
+
+
+class Flow(enum.Enum):
+    """How never-written bits of the operands reach the result."""
+
+    COPY = enum.auto()  # a move or a select: bit by bit, and legal on a result that is still in flight
+    BITS = enum.auto()  # wherever flipping them would change it
+    HALVES = enum.auto()  # each half of a packed result takes after that half of the operands
+    PAIR = enum.auto()  # the high half takes after the first operand, and the low half after the second
+    WHOLE = enum.auto()  # one such bit spoils all of it
+
+
+@dataclass(eq=False, slots=True)
+class Compute:
+    """An instruction without effects, in which each lane sees only its own registers. It may run on idle lanes."""
+
+    run: Callable[[Window], object]
+    writes: tuple[Register, ...]
+    reads: tuple[Register, ...]
+    origin: Origin
+    flow: Flow = Flow.WHOLE
+
+
+@dataclass(eq=False, slots=True)
+class Effect:
+    """Any other instruction but a branch. It writes registers through `Strand.put`."""
+
+    run: Action
+    origin: Origin
+    reads: tuple[Register, ...] = ()  # addresses and the like: a never-written value here is a fault
+    data: tuple[Register, ...] = ()  # values, whose never-written bits `run` passes on or reports
+    writes: tuple[Register, ...] = ()
+    guard: Guard | None = None
+    together: int = 0  # aligned groups of so many lanes wait for one another before it runs
+    members: Register | None = None  # a bit mask that narrows such a group
+    may_block: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Branch:
+    selector: Register | None  # a predicate or an integer that indexes `targets`
+    targets: list[Any]  # labels, and after layout indices of steps
+    origin: Origin
+    detour: bool = False  # one way only skips some steps, none of which branches or blocks
+
+
+class Arithmetic:
+    """A run of `Compute` instructions under one guard, which the interpreter takes as one step."""
+
+    def __init__(self, first: Compute, guard: Guard | None) -> None:
+        self.instructions, self.guard, self.origin = [first], guard, first.origin
+
+    @cached_property
+    def runs(self) -> list[Callable[[Window], object]]:
+        return [instruction.run for instruction in self.instructions]
+
+    @cached_property
+    def touched(self) -> frozenset[Register]:
+        return frozenset(register for each in self.instructions for register in each.reads + each.writes)
+
+    @cached_property
+    def results(self) -> list[Vector]:
+        written = sorted({register for each in self.instructions for register in each.writes})
+        banks = ([register for register in written if register & 3 == bank] for bank in range(4))
+        return [Vector(registers) for registers in banks if registers]
+
+
+Step = Arithmetic | Effect | Branch
+
+
+@dataclass(eq=False)
+class Kernel:
+    """A decoded kernel. A lane ends when it reaches `len(steps)`."""
+
+    name: str
+    steps: list[Step]
+    registers: RegisterMap
+    source: SourceMap
+    narrowest_store: int = 16  # to shared memory, in bytes: the grain at which races are looked for
+    shared_bytes: int = 0
+    local_bytes: int = 0  # of each lane
+    batchable: bool = False  # no CTA waits for another or prints, so several may run in lockstep
+
+
+class CodeBuilder:
+    """Collects instructions in the order of the text. Any hashable value can be a label."""
+
+    def __init__(self) -> None:
+        self._blocks: list[list[Step]] = [[]]
+        self._labels: dict[Hashable, int] = {}
+
+    def label(self, name: Hashable) -> None:
+        if self._blocks[-1]:
+            self._blocks.append([])
+        self._labels[name] = len(self._blocks) - 1
+
+    def compute(self, instruction: Compute, guard: Guard | None = None) -> None:
+        block = self._blocks[-1]
+        if guard is None and block and isinstance(last := block[-1], Arithmetic) and last.guard is None:
+            last.instructions.append(instruction)
+        else:
+            block.append(Arithmetic(instruction, guard))
+
+    def effect(self, effect: Effect) -> None:
+        self._blocks[-1].append(effect)
+
+    def branch(self, selector: Register | None, targets: list[Any], origin: Origin) -> None:
+        """A target of None is the next instruction. The list may still change until `finish`."""
+        self._blocks[-1].append(Branch(selector, targets, origin))
+        self._blocks.append([])
+
+    def finish(self) -> list[Step]:
+        """Lay the blocks out so that running the lowest step first makes diverged lanes meet again."""
+        end = len(self._blocks)
+        self._labels[EXIT] = end
+        successors = [self._successors(index) for index in range(end)] + [[]]
+        successors = [[self._skip_jumps(target, successors) for target in targets] for targets in successors]
+        order = [block for block in _block_order(successors) if block != end] + [end]
+        steps: list[Step] = []
+        starts = {}
+        for block, following in zip(order, order[1:]):
+            starts[block] = len(steps)
+            steps += self._blocks[block]
+            if self._blocks[block] and isinstance(last := steps[-1], Branch):
+                last.targets = successors[block]
+                if last.selector is None and last.targets == [following]:
+                    steps.pop()
+            elif successors[block] != [following]:
+                steps.append(Branch(None, successors[block], steps[-1].origin if steps else Origin(0, "", 0)))
+        starts[end] = len(steps)
+        for index, step in enumerate(steps):
+            if isinstance(step, Branch):
+                step.targets = [starts[target] for target in step.targets]
+                step.detour = _is_detour(steps, index, step.targets)
+        return steps
+
+    def _successors(self, index: int) -> list[int]:
+        block = self._blocks[index]
+        if block and isinstance(last := block[-1], Branch):
+            return [index + 1 if target is None else self._labels[target] for target in last.targets]
+        return [index + 1]
+
+    def _skip_jumps(self, block: int, successors: list[list[int]]) -> int:
+        seen = set()
+        while len(successors[block]) == 1 and block not in seen:
+            if not all(isinstance(step, Branch) for step in self._blocks[block]):
+                break
+            seen.add(block)
+            block = successors[block][0]
+        return block
+
+
+def _is_detour(steps: list[Step], index: int, targets: list[int]) -> bool:
+    if len(targets) != 2 or min(targets) != index + 1:
+        return False
+    return all(
+        isinstance(step, Arithmetic) or (isinstance(step, Effect) and not step.may_block and not step.together)
+        for step in steps[index + 1 : max(targets)]
+    )
+
+
+def _postorder(successors: Sequence[Sequence[int]]) -> list[int]:
+    order, seen, stack = [], {0}, [(0, iter(successors[0]))]
+    while stack:
+        block, rest = stack[-1]
+        child = next((child for child in rest if child not in seen), None)
+        if child is None:
+            order.append(block)
+            stack.pop()
+        else:
+            seen.add(child)
+            stack.append((child, iter(successors[child])))
+    return order
+
+
+def _block_order(successors: list[list[int]]) -> list[int]:
+    """Reverse postorder, with what follows a loop after all of the loop."""
+    finished = {block: rank for rank, block in enumerate(_postorder(successors))}
+    predecessors = defaultdict(list)
+    for block in finished:
+        for child in successors[block]:
+            predecessors[child].append(block)
+    depth = np.zeros(len(successors), int)
+    for header, rank in finished.items():
+        work = [block for block in predecessors[header] if finished[block] <= rank]
+        body = {header} if work else set()
+        while work:
+            if (block := work.pop()) not in body and finished[block] <= rank:
+                body.add(block)
+                work += predecessors[block]
+        if body:
+            depth[list(body)] += 1
+    exits_first = [sorted(children, key=lambda child: (depth[child], -child)) for children in successors]
+    return _postorder(exits_first)[::-1]
