@@ -2,6 +2,7 @@
 
 from gluon.layouts.amd import AMDMFMALayout, AMDWMMALayout, get_mfma_scale_layout, get_wmma_scale_layout
 from gluon.layouts.base import DistributedLayout, Layout, SharedLayout, equivalent
+from gluon.layouts.choose import blocked_layout_for, k_width_for, mma_layout_for, operand_layout_for
 from gluon.layouts.distributed import (
     AutoLayout,
     BlockedLayout,
@@ -51,11 +52,15 @@ __all__ = [
     "SwizzledSharedLayout",
     "TensorMemoryLayout",
     "TensorMemoryScalesLayout",
+    "blocked_layout_for",
     "equivalent",
     "get_mfma_scale_layout",
     "get_tmem_reg_layout",
     "get_wmma_scale_layout",
+    "k_width_for",
     "layout_classes",
+    "mma_layout_for",
+    "operand_layout_for",
     "parse_layout",
     "register_layout",
     "to_linear_layout",

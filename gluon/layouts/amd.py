@@ -227,13 +227,12 @@ class AMDWMMALayout(_MatrixCoreLayout):
 
     def _operand_fragment(self, index: int, k_width: int) -> LinearLayout:
         k, other = self.operand_dims(index)
-        halves = 1 if self.version == 1 else 2  # on gfx11, both halves of a wave hold the same operand
         return LinearLayout.steps(
             self.rank,
             ("register", k_width, k),
             ("lane", 16, other),
-            ("lane", 2, k if halves == 2 else None),
-            ("register", max(self.instr_shape[2] // k_width // halves, 1), k),
+            ("lane", 2, None if self.version == 1 else k),  # on gfx11, both halves of a wave hold the same operand
+            ("register", max(self.instr_shape[2] // k_width // 2, 1), k),
         )
 
 

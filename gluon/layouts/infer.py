@@ -98,7 +98,8 @@ def joined(layout: DistributedLayout, shape: Sequence[int]) -> DistributedLayout
     """For two tensors of `shape`, stacked along a new last dimension."""
     linear, rank = _whole(layout, shape, "join"), len(shape)
     if isinstance(layout, SliceLayout) and layout.dim == rank:
-        if _pairs_in_registers(layout.parent.linear((*shape, 2)), 1):
+        whole = layout.parent.linear((*shape, 2))
+        if _pairs_in_registers(whole, 1) and all(whole["register"]):
             return layout.parent
     if isinstance(layout, BlockedLayout):
         return BlockedLayout(

@@ -191,10 +191,12 @@ def _warp_layout(piece: LinearLayout, bitwidth: int, num_warps: int, name: str) 
         return None
     first = access.compose(LinearLayout.of(piece.shape, row=rows, col=words))
     lanes, spare = list(first["lane"]), words[width:]
-    if access.shape[_ROW] == 16 and rows[4]:
-        spare.append(rows[4])
-    # A warp reaches only its own quarter of the rows, so further warpgroups take the last of the repeats.
-    warps = [*rows[5:], *(spare.pop() if spare else 0 for _ in range(gf2.log2(num_warps // 4)))]
+    halves = [rows[4]] if access.shape[_ROW] == 16 and rows[4] else []
+    # A warp reaches only its own quarter of the rows. Further warpgroups take its other half, then the last columns.
+    groups = gf2.log2(num_warps // 4)
+    kept = max(len(spare) + len(halves) - groups, 0)
+    warps = [*rows[5:], *[*halves, *spare[kept:], *[0] * groups][:groups]]
+    spare = [*spare, *halves][:kept]
     if not lanes[4] and spare:  # 16x32bx2 gives work to the lanes whose rows are empty
         lanes[4] = spare.pop()
     return LinearLayout.of(piece.shape, register=[*packed, *first["register"], *spare], lane=lanes, warp=warps)

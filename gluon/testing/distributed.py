@@ -1,0 +1,162 @@
+"""Strategies for register layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from hypothesis import strategies as st
+
+from gluon.layouts import (
+    AMDMFMALayout,
+    AMDWMMALayout,
+    BlockedLayout,
+    DistributedLayout,
+    DistributedLinearLayout,
+    DotOperandLayout,
+    LinearLayout,
+    NVMMADistributedLayout,
+    SliceLayout,
+    arguments,
+    cga,
+    gf2,
+)
+from gluon.layouts.choose import MFMA_VERSIONS, architecture, warp_size_of, wmma_version
+from gluon.layouts.distributed import AccumulatorLayout
+from gluon.testing.tiles import cga_layouts, checked_shape, mix, orders, powers_of_two
+
+# Each bit of a thread index that holds copies doubles the registers, and so the size of the code.
+MAX_COPY_BITS = 3
+
+
+def _warp_bits(num_warps: int) -> int:
+    return gf2.log2(arguments.power_of_two(num_warps, "num_warps"))
+
+
+def _share(draw: st.DrawFn, bits: int, left: list[int], copies: list[int]) -> list[int]:
+    """Hands out `bits` doublings to dimensions, and takes them off `left`. Those past its end go into `copies`."""
+    counts, dims = [1] * len(left), arguments.row_major(len(left))
+    for _ in range(bits):
+        useful = [dim for dim in dims if left[dim] > 1]
+        wasteful = [dim for dim in dims if left[dim] == 1] if len(copies) < MAX_COPY_BITS or not useful else []
+        dim = draw(st.sampled_from(useful + wasteful))
+        counts[dim] *= 2
+        if left[dim] == 1:
+            copies.append(dim)
+        left[dim] = max(left[dim] // 2, 1)
+    return counts
+
+
+@st.composite
+def blocked_layouts(
+    draw: st.DrawFn, shape: Sequence[int], target: Any = "sm_90", num_warps: int = 4, num_ctas: int = 1
+) -> BlockedLayout:
+    """Blocked layouts in any order, some larger than the tile, so that lanes and warps hold copies."""
+    shape = checked_shape(shape)
+    pieces = draw(cga_layouts(shape, num_ctas))
+    left = list(cga.shape_per_cta(pieces, shape))
+    copies: list[int] = []
+    held = _share(draw, draw(st.integers(0, 4)), left, copies)
+    lanes = _share(draw, gf2.log2(warp_size_of(target)), left, copies)
+    warps = _share(draw, _warp_bits(num_warps), left, copies)
+    return BlockedLayout(held, lanes, warps, draw(orders(len(shape))), pieces)
+
+
+@st.composite
+def linear_layouts(
+    draw: st.DrawFn,
+    shape: Sequence[int],
+    target: Any = "sm_90",
+    num_warps: int = 4,
+    num_ctas: int = 1,
+    xor_bases: bool = False,
+) -> DistributedLinearLayout:
+    """Layouts whose bases are interleaved in any way, with copies in some registers, lanes and warps.
+
+    With `xor_bases`, a basis may also move along several bits at once, as a swizzle does.
+    """
+    shape = checked_shape(shape)
+    pieces = draw(cga_layouts(shape, num_ctas))
+    local = cga.shape_per_cta(pieces, shape)
+    lanes, units = gf2.log2(warp_size_of(target)), gf2.units(gf2.log2(prod(local)))
+    threads = lanes + _warp_bits(num_warps)
+    zeros = max(threads - len(units), 0) + draw(st.integers(0, MAX_COPY_BITS))
+    bases = draw(st.permutations([*units, *[0] * zeros]))
+    if xor_bases:
+        bases = mix(draw, bases)
+    piece = LinearLayout.of(local, register=bases[threads:], lane=bases[:lanes], warp=bases[lanes:threads])
+    return DistributedLinearLayout.of(cga.spread(piece, pieces, shape))
+
+
+@st.composite
+def slice_layouts(
+    draw: st.DrawFn, shape: Sequence[int], target: Any = "sm_90", num_warps: int = 4, num_ctas: int = 1
+) -> SliceLayout:
+    """Slices of blocked, linear, MMA and operand layouts, and slices of those."""
+    shape = checked_shape(shape)
+    dim = draw(st.integers(0, len(shape)))
+    whole = (*shape[:dim], draw(powers_of_two(1 << MAX_COPY_BITS)), *shape[dim:])
+    kinds = _kinds(len(whole), sliced=len(whole) < 3)
+    return SliceLayout(dim, draw(st.one_of([kind(whole, target, num_warps, num_ctas) for kind in kinds])))
+
+
+def _warps(draw: st.DrawFn, shape: Sequence[int], tile: Sequence[int], bits: int) -> list[int]:
+    tile = [1] * (len(shape) - 2) + list(tile)
+    return _share(draw, bits, [max(extent // size, 1) for extent, size in zip(shape, tile)], [])
+
+
+def _tiles(draw: st.DrawFn, rank: int) -> list[int]:
+    return [1] * (rank - 2) + [draw(powers_of_two(2)), draw(powers_of_two(2))]
+
+
+@st.composite
+def mma_layouts(
+    draw: st.DrawFn, shape: Sequence[int], target: Any = "sm_90", num_warps: int = 4, num_ctas: int = 1
+) -> AccumulatorLayout:
+    """Accumulator layouts of the target's matrix instructions (NVMMA, MFMA or WMMA), for a shape of rank 2 or 3."""
+    shape, name, bits = checked_shape(shape), architecture(target), _warp_bits(num_warps)
+    if (rank := len(shape)) not in (2, 3):
+        raise ValueError(f"MMA layouts have rank 2 or 3, but the shape is {list(shape)}")
+    pieces = draw(cga_layouts(shape, num_ctas))
+    local = cga.shape_per_cta(pieces, shape)
+    if name in MFMA_VERSIONS:
+        size, transposed = draw(st.sampled_from([16, 32])), draw(st.booleans())
+        warps, instruction = _warps(draw, local, (size, size), bits), [size, size, 256 // size]
+        return AMDMFMALayout(MFMA_VERSIONS[name], instruction, transposed, warps, 32, _tiles(draw, rank), pieces)
+    if version := wmma_version(name):
+        warps, instruction = _warps(draw, local, (16, 16), bits), [16, 16, 32 if version == 3 else 16]
+        return AMDWMMALayout(version, draw(st.booleans()), warps, instruction, _tiles(draw, rank), pieces)
+    if name == "sm_90" and rank == 2 and num_warps >= 4 and draw(st.booleans()):
+        down, across = _warps(draw, local, (64, 8), bits - 2)
+        columns = draw(powers_of_two(min(local[1] // across, 256), 8))
+        return NVMMADistributedLayout([3, 0], [4 * down, across], [16, columns, 16], pieces)
+    return NVMMADistributedLayout([2, 0], _warps(draw, local, (16, 8), bits), [1, 16, 8][-rank:], pieces)
+
+
+@st.composite
+def dot_operand_layouts(
+    draw: st.DrawFn, shape: Sequence[int], target: Any = "sm_90", num_warps: int = 4, num_ctas: int = 1
+) -> DotOperandLayout:
+    """Layouts of operand A or B of the target's matrix instructions, or of `dot_fma` if the tile is small."""
+    parents = [mma_layouts, blocked_layouts] if max(shape) <= 64 else [mma_layouts]  # in dot_fma a thread has all of K
+    parent = draw(st.one_of([kind(shape, target, num_warps, num_ctas) for kind in parents]))
+    only_a = isinstance(parent, NVMMADistributedLayout) and parent.version[0] == 3
+    index = 0 if only_a else draw(st.integers(0, 1))
+    if isinstance(parent, BlockedLayout):
+        return DotOperandLayout(index, parent, 0)
+    if isinstance(parent, AMDWMMALayout):
+        return DotOperandLayout(index, parent, draw(powers_of_two(16, 4 if parent.version == 2 else 8)))
+    return DotOperandLayout(index, parent, draw(powers_of_two(8)))
+
+
+def _kinds(rank: int, sliced: bool = True) -> list[Any]:
+    matrix = [mma_layouts, dot_operand_layouts] if rank in (2, 3) else []
+    return [blocked_layouts, linear_layouts, *matrix, *[slice_layouts] * sliced]
+
+
+def distributed_layouts(
+    shape: Sequence[int], target: Any = "sm_90", num_warps: int = 4, num_ctas: int = 1
+) -> st.SearchStrategy[DistributedLayout]:
+    """Register layouts of every kind that the shape and the target allow."""
+    return st.one_of([kind(shape, target, num_warps, num_ctas) for kind in _kinds(len(shape))])

@@ -1,0 +1,64 @@
+"""Shapes, and ways to share them out, from which the strategies for layouts are built."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hypothesis import strategies as st
+
+from gluon.layouts import arguments, gf2
+from gluon.layouts.cga import Bases
+from gluon.layouts.linear import LinearLayout, Shape
+
+
+def powers_of_two(most: int, least: int = 1) -> st.SearchStrategy[int]:
+    return st.sampled_from([1 << bit for bit in range(gf2.log2(least), max(most, least).bit_length())])
+
+
+def orders(rank: int) -> st.SearchStrategy[list[int]]:
+    return st.permutations(arguments.row_major(rank))
+
+
+def checked_shape(shape: Sequence[int]) -> Shape:
+    return tuple(arguments.sizes(shape, "the shape"))
+
+
+@st.composite
+def shapes(
+    draw: st.DrawFn, min_rank: int = 1, max_rank: int = 3, min_extent: int = 1, max_elements: int = 4096
+) -> Shape:
+    """Shapes whose extents are powers of two."""
+    ranks = [rank for rank in range(max(min_rank, 1), max_rank + 1) if min_extent**rank <= max_elements]
+    if not ranks:
+        raise ValueError(f"no shape of rank {min_rank} to {max_rank} has extents of {min_extent} and {max_elements=}")
+    rank = draw(st.sampled_from(ranks))
+    room, shape = max_elements // arguments.power_of_two(min_extent, "min_extent") ** rank, []
+    for _ in range(rank):
+        growth = draw(powers_of_two(room))
+        room //= growth
+        shape.append(min_extent * growth)
+    return tuple(draw(st.permutations(shape)))
+
+
+@st.composite
+def cga_layouts(draw: st.DrawFn, shape: Sequence[int], num_ctas: int, smallest: Sequence[int] | None = None) -> Bases:
+    """Ways to share a tile among `num_ctas` CTAs, or to copy it, in pieces no smaller than `smallest`."""
+    left, rank = list(shape), len(shape)
+    steps: list[tuple[str, int, int | None]] = []
+    for _ in range(gf2.log2(arguments.power_of_two(num_ctas, "num_ctas"))):
+        dim = draw(st.sampled_from([*(d for d in range(rank) if left[d] > (smallest[d] if smallest else 1)), None]))
+        if dim is not None:
+            left[dim] //= 2
+        steps.append(("block", 2, dim))
+    return LinearLayout.steps(rank, *steps).coords("block")
+
+
+def mix(draw: st.DrawFn, bases: Sequence[int]) -> list[int]:
+    """XORs some bases into others, which keeps what they span."""
+    mixed = list(bases)
+    live = [index for index, base in enumerate(mixed) if base]
+    if len(live) > 1:
+        for into, source in draw(st.lists(st.tuples(st.sampled_from(live), st.sampled_from(live)), max_size=4)):
+            if into != source:
+                mixed[into] ^= mixed[source]
+    return mixed
