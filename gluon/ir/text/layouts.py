@@ -1,15 +1,15 @@
-"""Triton's spellings of the layouts in `gluon.layouts`. The readers' parameters are the names in the text."""
+"""Triton's spellings of the layouts that every target has. The readers' parameters are the names in the text."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from gluon import layouts
-from gluon.ir.text.registry import Fields, in_braces, listed, register_layout
+from gluon.ir.text.registry import Fields, in_braces, listed, register_spelling
 from gluon.layouts import Layout, cga
 
 
-def _cga(layout: Any) -> Fields:
+def cga_field(layout: Any) -> Fields:
     return {"CGALayout": layout.cga_layout} if layout.cga_layout else {}
 
 
@@ -19,7 +19,7 @@ def _write_blocked(layout: layouts.BlockedLayout) -> Fields:
         "threadsPerWarp": layout.threads_per_warp,
         "warpsPerCTA": layout.warps_per_cta,
         "order": layout.order,
-        **_cga(layout),
+        **cga_field(layout),
     }
 
 
@@ -49,7 +49,7 @@ def _read_linear(register: Any, lane: Any, warp: Any, block: Any) -> Layout:
 
 def _write_swizzled(layout: Any) -> Fields:
     swizzle = {"vec": layout.vec, "perPhase": layout.per_phase, "maxPhase": layout.max_phase}
-    return {**swizzle, "order": layout.order, **_cga(layout)}
+    return {**swizzle, "order": layout.order, **cga_field(layout)}
 
 
 def _read_swizzled(vec: int, perPhase: int, maxPhase: int, order: Any, CGALayout: Any = ()) -> Layout:
@@ -84,56 +84,21 @@ def _frame_shared_linear(fields: dict[str, str]) -> str:
     return f"{in_braces(fields)[:-1]}, alignment = {alignment}>"
 
 
-def _write_nvidia_mma(layout: layouts.NVMMADistributedLayout) -> Fields:
-    version = {"versionMajor": layout.version[0], "versionMinor": layout.version[1]}
-    return {**version, "warpsPerCTA": layout.warps_per_cta, **_cga(layout), "instrShape": layout.instr_shape}
-
-
-def _read_nvidia_mma(
-    versionMajor: int, versionMinor: int, warpsPerCTA: Any, instrShape: Any, CGALayout: Any = ()
-) -> Layout:
-    return layouts.NVMMADistributedLayout([versionMajor, versionMinor], warpsPerCTA, instrShape, CGALayout)
-
-
-def _write_nvmma_shared(layout: layouts.NVMMASharedLayout) -> Fields | None:
-    if layout.ragged:
-        return None
-    return {
-        "swizzlingByteWidth": layout.swizzle_byte_width,
-        "transposed": layout.transposed,
-        "elementBitWidth": layout.element_bitwidth,
-        **({"fp4Padded": True} if layout.fp4_padded else {}),
-        **(_cga(layout) or ({"rank": layout.rank} if layout.rank != 2 else {})),
-    }
-
-
-def _read_nvmma_shared(
-    swizzlingByteWidth: int,
-    elementBitWidth: int,
-    transposed: bool = False,
-    fp4Padded: bool = False,
-    rank: int = 2,
-    CGALayout: Any = (),
-) -> Layout:
-    rank = len(CGALayout[0]) if CGALayout else rank
-    return layouts.NVMMASharedLayout(swizzlingByteWidth, elementBitWidth, rank, transposed, fp4Padded, CGALayout)
-
-
-register_layout(layouts.AutoLayout, "gluon.auto_encoding")
-register_layout(layouts.CoalescedLayout, "gluon.coalesced_encoding")
-register_layout(layouts.BlockedLayout, "ttg.blocked", "blocked", write=_write_blocked, read=_read_blocked)
-register_layout(layouts.SliceLayout, "ttg.slice")
-register_layout(
+register_spelling(layouts.AutoLayout, "gluon.auto_encoding")
+register_spelling(layouts.CoalescedLayout, "gluon.coalesced_encoding")
+register_spelling(layouts.BlockedLayout, "ttg.blocked", "blocked", write=_write_blocked, read=_read_blocked)
+register_spelling(layouts.SliceLayout, "ttg.slice")
+register_spelling(
     layouts.DotOperandLayout,
     "ttg.dot_op",
     write=_write_dot_operand,
     read=lambda opIdx, parent, kWidth=0: layouts.DotOperandLayout(opIdx, parent, kWidth),
 )
-register_layout(layouts.DistributedLinearLayout, "ttg.linear", "linear", write=_write_linear, read=_read_linear)
-register_layout(
+register_spelling(layouts.DistributedLinearLayout, "ttg.linear", "linear", write=_write_linear, read=_read_linear)
+register_spelling(
     layouts.SwizzledSharedLayout, "ttg.swizzled_shared", "shared", write=_write_swizzled, read=_read_swizzled
 )
-register_layout(
+register_spelling(
     layouts.PaddedSharedLayout,
     "ttg.padded_shared",
     "shared",
@@ -141,7 +106,7 @@ register_layout(
     read=_read_padded,
     frame=_frame_padded,
 )
-register_layout(
+register_spelling(
     layouts.SharedLinearLayout,
     "ttg.shared_linear",
     "shared",
@@ -149,8 +114,4 @@ register_layout(
     read=lambda offset, block=(), alignment=16: layouts.SharedLinearLayout(offset, block, alignment),
     frame=_frame_shared_linear,
 )
-register_layout(layouts.SharedViewLayout, "glx.shared_view", "shared")
-register_layout(layouts.NVMMADistributedLayout, "ttg.nvidia_mma", "mma", write=_write_nvidia_mma, read=_read_nvidia_mma)
-register_layout(
-    layouts.NVMMASharedLayout, "ttg.nvmma_shared", "shared", write=_write_nvmma_shared, read=_read_nvmma_shared
-)
+register_spelling(layouts.SharedViewLayout, "glx.shared_view", "shared")

@@ -18,8 +18,9 @@ from gluon.ir.text.speller import Speller
 from gluon.ir.types import element
 
 
-def print_module(module: Module, locations: bool = True) -> str:
-    return Printer(locations).module(module)
+def print_module(module: Module, locations: bool = True, generic: bool = False) -> str:
+    """With `generic`, operations that have a format are written in MLIR's generic form instead."""
+    return Printer(locations, generic).module(module)
 
 
 def _target_text(name: str) -> str:
@@ -29,8 +30,9 @@ def _target_text(name: str) -> str:
 
 
 class Printer(Speller):
-    def __init__(self, locations: bool) -> None:
+    def __init__(self, locations: bool, generic: bool) -> None:
         super().__init__(locations)
+        self.generic = generic
         self.names: dict[Value, str] = {}
         self._name_counts: dict[str, int] = {}
         self.indent = "  "
@@ -108,7 +110,7 @@ class Printer(Speller):
 
     def _op(self, op: Op) -> str:
         results = ", ".join(map(self.define, op.results)) + " = " if op.results else ""
-        return f"{self.indent}{results}{_writer(op.kind)(self, op)}{self._trailer(op.location)}"
+        return f"{self.indent}{results}{_writer(op.kind, self.generic)(self, op)}{self._trailer(op.location)}"
 
     def entries(self, op: Op, spellings: dict[str, Attr]) -> list[str]:
         entries = []
@@ -147,11 +149,11 @@ Part = Callable[[Printer, Op, list[Any]], str]  # also takes the operands by par
 
 
 @cache
-def _writer(kind: OpKind) -> Writer:
+def _writer(kind: OpKind, generic: bool) -> Writer:
     if kind in _CUSTOM:
         return _CUSTOM[kind]
     form = form_of(kind)
-    if form.pieces is None:
+    if generic or form.pieces is None:
         return write_generic
     parts = _parts(form, [Piece("text", kind.name), *form.pieces])
 

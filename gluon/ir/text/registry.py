@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gluon.core.errors import CompilationError
 from gluon.ir.types import MemDescType, SharedType
 from gluon.layouts.base import Layout
+from gluon.layouts.registry import layout_classes
 
 Fields = dict[str, Any]
 
@@ -46,7 +46,7 @@ _BY_NAME: dict[str, LayoutSpelling] = {}
 MEMORY_SPACES: dict[str, MemorySpace] = {}
 
 
-def register_layout(
+def register_spelling(
     cls: type[Layout],
     name: str,
     alias: str | None = None,
@@ -55,7 +55,7 @@ def register_layout(
     read: Callable[..., Layout] | None = None,
     frame: Callable[[dict[str, str]], str] = in_braces,
 ) -> None:
-    """Spells `cls` as `#name<{...}>`. Without `write` and `read`, the fields are those of the dataclass.
+    """Spells `cls` as `#name<{...}>`. Without `write` and `read`, the fields are the layout's own arguments.
 
     A field holds an integer, a boolean, a string, a layout, or lists or dictionaries of these.
     """
@@ -79,10 +79,8 @@ def memory_space_of(view: MemDescType) -> MemorySpace:
     raise CompilationError(f"{type(view).__name__} has no spelling in TTGIR", "give it one with register_memory_space")
 
 
-def _own_fields(layout: Any) -> Fields:
-    if not dataclasses.is_dataclass(layout):
-        raise CompilationError(f"{type(layout).__name__} has no spelling in TTGIR", "give it one with register_layout")
-    return {field.name: getattr(layout, field.name) for field in dataclasses.fields(layout) if field.init}
+def _own_fields(layout: Layout) -> Fields:
+    return layout.arguments()
 
 
 def _fallback(cls: type[Layout]) -> LayoutSpelling:
@@ -94,17 +92,9 @@ def spell_layout(layout: Layout) -> tuple[LayoutSpelling, Fields]:
     spelling = next((_BY_CLASS[cls] for cls in type(layout).__mro__ if cls in _BY_CLASS), None)
     if spelling and (fields := spelling.write(layout)) is not None:
         return spelling, fields
-    return _fallback(type(layout)), _own_fields(layout)
-
-
-def _descendants(cls: type) -> Iterator[type]:
-    children: list[type] = cls.__subclasses__()
-    for child in children:
-        yield child
-        yield from _descendants(child)
+    return _fallback(type(layout)), layout.arguments()
 
 
 def find_layout(name: str) -> LayoutSpelling | None:
-    if name in _BY_NAME:
-        return _BY_NAME[name]
-    return next((_fallback(cls) for cls in _descendants(Layout) if f"glx.{cls.__name__}" == name), None)
+    cls = layout_classes().get(name.removeprefix("glx."))
+    return _BY_NAME.get(name) or (_fallback(cls) if cls else None)
