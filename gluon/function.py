@@ -100,7 +100,7 @@ class JITFunction(SourceFunction):
 
     def warmup(self, *args: Any, grid: Any = None, **kwargs: Any) -> CompiledKernel:
         """Compiles as a launch would. An array library's dtype may stand for an aligned array."""
-        return self._entry(self.request(args, kwargs, mock=True)).kernel
+        return self.compiled_for(self.request(args, kwargs, mock=True))
 
     def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> CompiledKernel:
         return self.warmup(*args, **kwargs) if warmup else self[grid](*args, **kwargs)
@@ -131,7 +131,10 @@ class JITFunction(SourceFunction):
         key = device.target, spec_key(tuple(specs.values())), freeze(options), settings.changes()
         return Request(call, arguments, device, specs, options, key)
 
-    def is_compiled(self, request: Request) -> bool:
+    def compiled_for(self, request: Request) -> CompiledKernel:
+        return self._entry(request).kernel
+
+    def _is_compiled(self, request: Request) -> bool:
         entry = self._compiled.get(request.key)
         return entry is not None and (entry.is_current is None or entry.is_current())
 
@@ -147,9 +150,9 @@ class JITFunction(SourceFunction):
     def _entry(self, request: Request) -> _Entry:
         from gluon.build import compiling
 
-        if not self.is_compiled(request):
+        if not self._is_compiled(request):
             with compiling:
-                if not self.is_compiled(request):
+                if not self._is_compiled(request):
                     self.finish(request, self.start(request))
         return self._compiled[request.key]
 

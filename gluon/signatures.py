@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
 import re
 from collections.abc import Mapping, Sequence
@@ -99,7 +98,7 @@ def parse_spec(text: str, on_range: bool) -> Spec:
         element, block_shape = parse_dtype(match[1]), tuple(map(int, match[2].replace(",", " ").split()))
         if match[3] is None:
             return Described(element, block_shape, layouts.NVMMASharedLayout.get_default_for(block_shape, element))
-        return Described(element, block_shape, parse_layout(match[3]))
+        return Described(element, block_shape, layouts.parse_layout(match[3]))
     spelling, *hints = (part.strip() for part in text.split(":"))
     dtype, divisibility, within_2gb = parse_dtype(spelling), 1, False
     if getattr(dtype, "element_ty", dtype).name == "void":
@@ -114,24 +113,3 @@ def parse_spec(text: str, on_range: bool) -> Spec:
         else:
             raise CompilationError(f"':{hint}' is no hint for {spelling}")
     return Runtime(dtype, divisibility, within_2gb)
-
-
-def parse_layout(text: str) -> layouts.Layout:
-    """A layout from its `repr`. Nothing is evaluated but literals and the constructors of layouts."""
-    try:
-        layout = _construct(ast.parse(text.strip(), mode="eval").body)
-    except (SyntaxError, ValueError, TypeError) as error:
-        raise CompilationError(f"{text.strip()!r} is not a layout ({error})") from None
-    if not isinstance(layout, layouts.Layout):
-        raise CompilationError(f"{text.strip()!r} is not a layout")
-    return layout
-
-
-def _construct(node: ast.expr) -> Any:
-    if not isinstance(node, ast.Call):
-        return ast.literal_eval(node)
-    name = ast.unparse(node.func).rpartition(".")[2]
-    kind = getattr(layouts, name, None)
-    if not (isinstance(kind, type) and issubclass(kind, layouts.Layout)):
-        raise ValueError(f"there is no {name}")
-    return kind(*map(_construct, node.args), **{str(item.arg): _construct(item.value) for item in node.keywords})

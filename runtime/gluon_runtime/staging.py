@@ -18,11 +18,11 @@ from gluon_runtime.arrays import ArrayView
 if TYPE_CHECKING:
     from gluon_runtime.gpu import Gpu
 
-_ALIGNMENT = 256  # a mirror's addresses equal the original's modulo this
+ALIGNMENT = 256  # a mirror's addresses equal the original's modulo this
 
 
 @dataclass
-class _Region:
+class Region:
     start: int
     stop: int
     views: list[ArrayView] = field(default_factory=list)
@@ -32,7 +32,7 @@ class _Region:
         return self.stop - self.start
 
     def mirror_in(self, allocation: int) -> int:
-        return allocation + (self.start - allocation) % _ALIGNMENT
+        return allocation + (self.start - allocation) % ALIGNMENT
 
     @property
     def writable(self) -> bool:
@@ -43,11 +43,11 @@ class _Region:
         return any(not view.readonly and np.prod(view.shape) * view.itemsize == self.size for view in self.views)
 
 
-def _regions(views: Iterable[ArrayView]) -> list[_Region]:
-    regions: list[_Region] = []
+def regions_of(views: Iterable[ArrayView]) -> list[Region]:
+    regions: list[Region] = []
     for storage, view in sorted(((view.storage(), view) for view in views), key=lambda pair: pair[0].start):
         if not regions or storage.start >= regions[-1].stop:
-            regions.append(_Region(storage.start, storage.stop))
+            regions.append(Region(storage.start, storage.stop))
         regions[-1].stop = max(regions[-1].stop, storage.stop)
         regions[-1].views.append(view)
     return regions
@@ -65,8 +65,8 @@ def on_gpu(gpu: Gpu, views: Iterable[ArrayView], stream: int) -> Iterator[dict[A
     """Copies host arrays in, gives what to add to the address of each, and afterwards copies them back."""
     with ExitStack() as cleanup:
         shifts, copies = {}, []
-        for region in _regions(views):
-            allocation = gpu.allocate(region.size + _ALIGNMENT)
+        for region in regions_of(views):
+            allocation = gpu.allocate(region.size + ALIGNMENT)
             cleanup.callback(gpu.release, allocation)
             mirror = region.mirror_in(allocation)
             shifts |= dict.fromkeys(region.views, mirror - region.start)
@@ -90,8 +90,8 @@ def on_host(gpu: Gpu, views: Iterable[ArrayView]) -> Iterator[dict[ArrayView, in
     """Copies GPU arrays out, gives what to add to the address of each, and afterwards copies them back."""
     gpu.synchronize()
     shifts, copies = {}, []
-    for region in _regions(views):
-        allocation = np.empty(region.size + _ALIGNMENT, np.uint8)
+    for region in regions_of(views):
+        allocation = np.empty(region.size + ALIGNMENT, np.uint8)
         mirror = region.mirror_in(allocation.ctypes.data)
         shifts |= dict.fromkeys(region.views, mirror - region.start)
         gpu.copy(mirror, region.start, region.size, 0)
