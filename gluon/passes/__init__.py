@@ -1,0 +1,37 @@
+"""The portable passes: first the clean-up, then the plan of vector widths, shared memory and barriers."""
+
+from collections.abc import Callable
+
+from gluon.ir.backend import Target
+from gluon.ir.nodes import Module
+from gluon.passes.allocation import Buffer, SharedMemory, allocate_shared
+from gluon.passes.auto_layouts import resolve_layouts
+from gluon.passes.axis import AxisInfo, analyze_axes
+from gluon.passes.barriers import insert_barriers
+from gluon.passes.canonicalize import canonicalize
+from gluon.passes.constants import propagate_constants
+from gluon.passes.cse import eliminate_common
+from gluon.passes.dead_code import eliminate_dead
+from gluon.passes.inline import inline_calls
+from gluon.passes.plan import Plan, plan_module
+
+CLEANUP: list[tuple[str, Callable[[Module, Target], None]]] = [
+    ("inline", inline_calls),
+    ("auto-layouts", resolve_layouts),
+    ("constants", propagate_constants),
+    ("cse", eliminate_common),
+    ("canonicalize", canonicalize),
+    ("dead-code", eliminate_dead),
+]
+
+__all__ = [
+    "CLEANUP",
+    "AxisInfo",
+    "Buffer",
+    "Plan",
+    "SharedMemory",
+    "allocate_shared",
+    "analyze_axes",
+    "insert_barriers",
+    "plan_module",
+]

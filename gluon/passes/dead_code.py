@@ -1,0 +1,115 @@
+"""Drops operations, carried values, results and captures that no effect depends on."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import cache
+
+from gluon.ir import ops
+from gluon.ir.backend import Target
+from gluon.ir.declare import Effect, OpKind, Trait
+from gluon.ir.nodes import Block, Module, Op, Value
+from gluon.passes.editing import CONTROL, handed, is_opaque, keep, set_handed
+
+
+def eliminate_dead(module: Module, target: Target) -> None:
+    for function in module.functions.values():
+        Needs(function.body).sweep(function.body)
+
+
+@cache
+def _has_effects(kind: OpKind) -> bool:
+    harmless = (None, Effect.READ, Effect.KEEP)
+    return bool(kind.traits & (Trait.WRITES_GLOBAL | Trait.ORDERED)) or any(
+        parameter.effect not in harmless for parameter in kind.parameters
+    )
+
+
+def has_effects(op: Op) -> bool:
+    """Whether `op` must run even if its results are unused, apart from what its regions do."""
+    return _has_effects(op.kind) or is_opaque(op)
+
+
+class Needs:
+    """The operations and values inside `body` that `roots` depend on. Without `roots`: its effects and its end."""
+
+    def __init__(self, body: Block, roots: list[Op] | None = None) -> None:
+        self.ops: set[Op] = set()
+        self.values: set[Value] = set()
+        self._parent: dict[Op, Op] = {}
+        self._sources: dict[Value, list[Value]] = defaultdict(list)
+        self._pending: list[Value] = []
+        found = [body.terminator]
+        for op in body.walk():
+            if op.regions:
+                for region in op.regions:
+                    self._parent.update(dict.fromkeys(region.ops, op))
+                for source, destination in ops.flows(op):
+                    self._sources[destination].append(source)
+            if has_effects(op):
+                found.append(op)
+        for op in found if roots is None else roots:
+            self._need(op)
+        while self._pending:
+            value = self._pending.pop()
+            if value not in self.values:
+                self.values.add(value)
+                if value in self._sources:
+                    self._pending += self._sources[value]
+                if value.op is not None:
+                    self._need(value.op)
+
+    def _need(self, op: Op | None) -> None:
+        while op is not None and op not in self.ops:
+            self.ops.add(op)
+            if op.kind is ops.for_:
+                self._pending += op.operands[:3]
+            elif op.kind is ops.while_:
+                self._pending.append(op.regions[0].terminator.operands[0])
+            elif op.kind is not ops.warp_specialize:
+                self._pending += op.operands
+            if op.regions and op.kind not in CONTROL:
+                self._pending += [value for region in op.regions for value in region.terminator.operands]
+            op = self._parent.get(op)
+
+    def sweep(self, block: Block) -> None:
+        """Deletes all else."""
+        block.ops = [*(op for op in block.ops[:-1] if op in self.ops), block.terminator]
+        for op in block.ops:
+            if op.regions:
+                if op.kind in CONTROL:
+                    self._narrow(op)
+                for region in op.regions:
+                    self.sweep(region)
+
+    def _used(self, *columns: list[Value]) -> list[bool]:
+        return [not self.values.isdisjoint(row) for row in zip(*columns)]
+
+    def _narrow(self, op: Op) -> None:
+        first, *others = op.regions
+        if op.kind is ops.for_:
+            results = self._used(op.results, first.args[1:])
+            first.args[1:] = keep(first.args[1:], results)
+            _hand_on(results, op, first.terminator)
+        elif op.kind is ops.while_:
+            carried, results = self._used(first.args), self._used(op.results, others[0].args)
+            first.args, others[0].args = keep(first.args, carried), keep(others[0].args, results)
+            _hand_on(carried, op, others[0].terminator)
+            _hand_on(results, first.terminator)
+        elif op.kind is ops.if_:
+            results = self._used(op.results)
+            _hand_on(results, first.terminator, others[0].terminator)
+        else:
+            results = self._used(op.results)
+            captured = self._used(*(worker.args for worker in others)) or [False] * len(op.operands)
+            for worker in others:
+                worker.args = keep(worker.args, captured)
+            _hand_on(captured, op)
+            _hand_on(results, first.terminator)
+        op.results = keep(op.results, results)
+
+
+def _hand_on(flags: list[bool], *senders: Op) -> None:
+    if not all(flags):
+        for sender in senders:
+            set_handed(sender, keep(handed(sender), flags))

@@ -1,0 +1,32 @@
+"""All that lowering needs to know beyond the operations themselves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gluon.ir.backend import Backend
+from gluon.ir.nodes import Module, Value
+from gluon.passes.allocation import SharedMemory, allocate_shared
+from gluon.passes.axis import AxisInfo, analyze_axes, vector_width
+from gluon.passes.barriers import insert_barriers
+
+
+@dataclass
+class Plan:
+    axis: dict[Value, AxisInfo]
+    shared: SharedMemory
+
+    def vector_width(self, ptr: Value, mask: Value | None = None) -> int:
+        """How many consecutive registers of `ptr` are neighbours in memory, aligned, and under one value of `mask`.
+
+        `ptr` may also hold integer offsets, which count elements.
+        """
+        return vector_width(ptr.type, self.axis[ptr], self.axis[mask] if mask else None)
+
+
+def plan_module(module: Module, backend: Backend) -> Plan:
+    """Analyzes addresses, places buffers, and inserts barriers into `module`."""
+    axis = analyze_axes(module)
+    shared = allocate_shared(module, backend)
+    insert_barriers(module, shared)
+    return Plan(axis, shared)
