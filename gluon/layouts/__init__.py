@@ -1,8 +1,10 @@
 """Layouts: where each element of a tile lives, in registers, shared memory or tensor memory."""
 
 from gluon.layouts.amd import AMDMFMALayout, AMDWMMALayout, get_mfma_scale_layout, get_wmma_scale_layout
-from gluon.layouts.base import DistributedLayout, Layout, SharedLayout, equivalent
-from gluon.layouts.choose import blocked_layout_for, k_width_for, mma_layout_for, operand_layout_for
+from gluon.layouts.banks import bank_conflicts, bank_use
+from gluon.layouts.base import DistributedLayout, Holder, Layout, SharedLayout, equivalent
+from gluon.layouts.choose import blocked_layout_for, k_width_for, mma_layout_for, operand_layout_for, shared_layout_for
+from gluon.layouts.cost import conversion_cost
 from gluon.layouts.distributed import (
     AutoLayout,
     BlockedLayout,
@@ -39,6 +41,7 @@ __all__ = [
     "DistributedLayout",
     "DistributedLinearLayout",
     "DotOperandLayout",
+    "Holder",
     "Layout",
     "LinearLayout",
     "MBarrierLayout",
@@ -52,7 +55,10 @@ __all__ = [
     "SwizzledSharedLayout",
     "TensorMemoryLayout",
     "TensorMemoryScalesLayout",
+    "bank_conflicts",
+    "bank_use",
     "blocked_layout_for",
+    "conversion_cost",
     "equivalent",
     "get_mfma_scale_layout",
     "get_tmem_reg_layout",
@@ -63,5 +69,6 @@ __all__ = [
     "operand_layout_for",
     "parse_layout",
     "register_layout",
+    "shared_layout_for",
     "to_linear_layout",
 ]

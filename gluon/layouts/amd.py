@@ -235,6 +235,15 @@ class AMDWMMALayout(_MatrixCoreLayout):
             ("register", max(self.instr_shape[2] // k_width // 2, 1), k),
         )
 
+    def operand_linear(self, index: int, k_width: int, shape: Shape) -> LinearLayout:
+        linear, (k, other) = super().operand_linear(index, k_width, shape), self.operand_dims(index)
+        if self.version > 1 or shape[k] <= max(k_width, 8):
+            return linear
+        # Triton numbers a gfx11 warp's neighbouring tiles before the second half of K.
+        registers, last = list(linear["register"]), gf2.log2(shape[k]) - 1
+        registers.insert(last + gf2.log2(self.tiles_per_warp[other]), registers.pop(last))
+        return linear.replace(register=registers)
+
 
 def _scaled_operand(operand: Any, shape: Any, kind: type[_MatrixCoreLayout]) -> tuple[_MatrixCoreLayout, int, Shape]:
     """The parent and index of an operand, and the shape of its scales with K where the operand has it."""

@@ -6,12 +6,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import fields
 from functools import cached_property, lru_cache
+from itertools import product
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gluon.core.errors import CompilationError
 from gluon.layouts import arguments, gf2
-from gluon.layouts.linear import LinearLayout, Shape, padded_shape, unflatten
+from gluon.layouts.linear import LinearLayout, Shape, flatten, padded_shape, unflatten
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from gluon.layouts.render import Picture
 
 
 class Layout(ABC):
@@ -26,7 +32,11 @@ class Layout(ABC):
 
     def linear(self, shape: Sequence[int]) -> LinearLayout:
         """The map from hardware indices to the elements of a tile of this shape, padded to powers of two."""
-        return _linear(self, tuple(shape))
+        try:
+            return _linear(self, tuple(shape))
+        except TypeError:
+            arguments.integers(shape, "the shape")
+            raise
 
     @abstractmethod
     def _linear(self, shape: Shape) -> LinearLayout: ...
@@ -75,6 +85,43 @@ class Layout(ABC):
                 f"launch with num_ctas={ctas}, or give the layout a cga_layout (or block_bases) of length "
                 f"{gf2.log2(num_ctas)}",
             )
+
+    def picture(
+        self,
+        shape: Sequence[int],
+        other: Layout | None = None,
+        dtype: Any = None,
+        target: Any = None,
+        title: str | None = None,
+    ) -> Picture:
+        """A picture of where each element lives. With `other`, it also gives the cost of going there."""
+        from gluon.layouts.picture import draw
+
+        return draw(self, shape, other, dtype, target, title)
+
+    def show(
+        self,
+        shape: Sequence[int],
+        other: Layout | None = None,
+        dtype: Any = None,
+        target: Any = None,
+        title: str | None = None,
+        file: str | PathLike[str] | None = None,
+    ) -> Picture:
+        """Shows the `picture` on the terminal or in the notebook, or writes it to an .html, .svg or .txt `file`."""
+        picture = self.picture(shape, other, dtype, target, title)
+        if file is None:
+            picture.show()
+        else:
+            picture.save(file)
+        return picture
+
+    def _flat_index(self, shape: Sequence[int], element: Sequence[int]) -> int:
+        self.check_shape(shape)
+        at = arguments.integers(element, "the element", len(shape))
+        if not all(0 <= coord < extent for coord, extent in zip(at, shape)):
+            raise CompilationError(f"the element {at} lies outside the shape {list(shape)}")
+        return flatten(at, shape)
 
     def _set(self, **values: Any) -> None:
         """Stores checked arguments, from `__post_init__`."""
@@ -130,6 +177,15 @@ def _linear(layout: Layout, shape: Shape) -> LinearLayout:
     return layout._linear(shape)
 
 
+class Holder(NamedTuple):
+    """A register that holds an element. `register` counts as in `DistributedLayout.registers`."""
+
+    warp: int
+    lane: int
+    register: int
+    block: int = 0
+
+
 class DistributedLayout(Layout):
     """Spreads a tile over registers, lanes, warps and the CTAs of a program."""
 
@@ -144,6 +200,26 @@ class DistributedLayout(Layout):
         Lowering keeps one value for each of these, in this order.
         """
         return _registers(self, tuple(shape))
+
+    def elements(self, shape: Sequence[int], warp: int = 0, lane: int = 0, block: int = 0) -> list[Shape]:
+        """The coordinates of what one thread holds, register by register."""
+        linear, first = self.linear(shape), 0
+        for name, index in (("warp", warp), ("lane", lane), ("block", block)):
+            if not 0 <= arguments.integer(index, name) < linear.size(name):
+                raise CompilationError(f"there is no {name} {index}: the layout has {counted(linear.size(name), name)}")
+            first ^= gf2.apply(linear[name], index)
+        return [unflatten(first ^ index, shape) for index in self.registers(shape)]
+
+    def holders(self, shape: Sequence[int], element: Sequence[int]) -> list[Holder]:
+        """Every thread that holds the element at these coordinates, with its register."""
+        linear, index = self.linear(shape), self._flat_index(shape, element)
+        registers = {held: number for number, held in enumerate(self.registers(shape))}
+        blocks, warps, lanes = (list(enumerate(gf2.span(linear[name]))) for name in ("block", "warp", "lane"))
+        return [
+            Holder(warp, lane, registers[rest], block)
+            for (block, a), (warp, b), (lane, c) in product(blocks, warps, lanes)
+            if (rest := index ^ a ^ b ^ c) in registers
+        ]
 
     def _rank_mend(self, rank: int) -> str:
         if rank == self.rank - 1:
@@ -206,8 +282,15 @@ class SharedLayout(Layout):
 
     def footprint(self, shape: Sequence[int]) -> int:
         """The elements from the start of one tile to the start of the next, in one CTA."""
-        size = self.linear(shape).size("offset")
-        return size + sum(size // interval * amount for interval, amount in self.padding(shape))
+        return padded_offset(self.linear(shape).size("offset"), self.padding(shape))
+
+    def offset(self, shape: Sequence[int], element: Sequence[int]) -> int:
+        """Where the element at these coordinates lies in its CTA's tile, with padding."""
+        return padded_offset(gf2.apply(self.offsets(shape), self._flat_index(shape, element)), self.padding(shape))
+
+
+def padded_offset(offset: int, padding: Sequence[tuple[int, int]]) -> int:
+    return offset + sum(offset // interval * amount for interval, amount in padding)
 
 
 @lru_cache(maxsize=8192)

@@ -2,39 +2,28 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
+from itertools import chain, combinations
 from math import prod
 from typing import Any
 
 from gluon.core.errors import CompilationError
-from gluon.layouts import arguments
+from gluon.layouts import arguments, gf2
+from gluon.layouts.access import BANK_BYTES, VECTOR_BYTES
 from gluon.layouts.amd import AMDMFMALayout, AMDWMMALayout
-from gluon.layouts.base import DistributedLayout
+from gluon.layouts.banks import bank_use
+from gluon.layouts.base import DistributedLayout, SharedLayout
 from gluon.layouts.distributed import AccumulatorLayout, BlockedLayout, DotOperandLayout
-from gluon.layouts.nvidia import NVMMADistributedLayout
-
-MFMA_VERSIONS = {"gfx908": 1, "gfx90a": 2, "gfx942": 3, "gfx950": 4}
-WMMA_VERSIONS = {"gfx11": 1, "gfx120": 2, "gfx125": 3}  # by the start of the name
-
-
-def architecture(target: Any) -> str:
-    """The plain name, such as "sm_90", of a target or a device."""
-    target = arguments.unwrap(target)
-    name = str(getattr(target, "name", target)).removeprefix("emu:")
-    if match := re.fullmatch(r"(sm_\d{2,3})[af]?", name):
-        return match[1]
-    if name in MFMA_VERSIONS or (re.fullmatch(r"gfx1\w{3}", name) and wmma_version(name)):
-        return name
-    raise CompilationError(f"unknown target {name!r}", 'name one such as "sm_80", "sm_90", "gfx942" or "gfx1200"')
-
-
-def wmma_version(name: str) -> int | None:
-    return next((version for prefix, version in WMMA_VERSIONS.items() if name.startswith(prefix)), None)
-
-
-def warp_size_of(target: Any) -> int:
-    return 64 if architecture(target) in MFMA_VERSIONS else 32
+from gluon.layouts.hardware import (
+    MFMA_VERSIONS,
+    architecture,
+    bank_count,
+    warp_size_of,
+    wmma_version,
+)
+from gluon.layouts.linear import LinearLayout, Shape
+from gluon.layouts.nvidia import NVMMADistributedLayout, NVMMASharedLayout
+from gluon.layouts.shared import SharedLinearLayout, SwizzledSharedLayout
 
 
 def blocked_layout_for(shape: Sequence[int], dtype: Any, target: Any, num_warps: int = 4) -> BlockedLayout:
@@ -51,6 +40,59 @@ def blocked_layout_for(shape: Sequence[int], dtype: Any, target: Any, num_warps:
             count, left[dim] = count // level[dim], max(left[dim] // level[dim], 1)
         levels.append(level)
     return BlockedLayout(levels[0], levels[1], levels[2], order)
+
+
+def _passes(layout: SharedLayout, users: Sequence[DistributedLayout], shape: Shape, dtype: Any, target: Any) -> Shape:
+    """What to keep low: conflicts, then time."""
+    uses = [bank_use(user, layout, shape, dtype, target) for user in users]
+    return sum(use.conflicts for use in uses), sum(use.passes + use.instructions for use in uses)
+
+
+def _tailored(users: Sequence[DistributedLayout], shape: Shape, size: int, banks: int) -> SharedLayout:
+    """A linear layout in which the lanes of a wavefront never meet in a bank, for any one or two users."""
+    linears = [user.linear(shape) for user in users]
+    units = gf2.units(gf2.log2(prod(shape)))
+    threads = gf2.union(base for linear in linears for base in linear["lane"] + linear["warp"])
+    vector = [unit for unit in units if not unit & threads and all(unit in each["register"] for each in linears)]
+    vector = vector[: gf2.log2(VECTOR_BYTES // size)]
+    word = gf2.log2(max(BANK_BYTES // (size << len(vector)), 1))  # further bits within a bank's word
+    lanes = gf2.log2(banks * BANK_BYTES // max(size << len(vector), BANK_BYTES))
+    rest = [unit for unit in units if unit not in vector]
+    # Offsets that differ only above the banks conflict, so those differences must avoid each wavefront's span.
+    spans = [gf2.Basis([*vector, *rest[:word], *linear["lane"][:lanes]]) for linear in linears]
+    inside, rest = [*vector, *rest[:word]], rest[word:]
+    rows: list[int] = []
+    for candidate in chain(reversed(rest), (a ^ b for a, b in combinations(rest, 2))):
+        if len(rows) < len(rest) - lanes and not any(candidate in span for span in spans):
+            rows.append(candidate)
+            for span in spans:
+                span.add(candidate)
+    columns = gf2.independent(rest, of=rows)
+    offsets = [*inside, *columns[:lanes], *rows, *columns[lanes:]]
+    return SharedLinearLayout(LinearLayout.of(shape, offset=offsets).coords("offset"))
+
+
+def shared_layout_for(
+    shape: Sequence[int], dtype: Any, target: Any, accessed_by: Sequence[DistributedLayout] = ()
+) -> SharedLayout:
+    """A row-major layout that 16-byte accesses cross along rows or down columns without bank conflicts.
+
+    On NVIDIA targets it is the one that TMA and the tensor cores take, if the tile is large enough. If that has
+    conflicts for the register layouts `accessed_by`, it is another that has none, which exists for any two of them.
+    """
+    shape, size = tuple(arguments.sizes(shape, "the shape")), max(arguments.bitwidth(dtype) // 8, 1)
+    accessed_by = arguments.unwrap(accessed_by)
+    users = [accessed_by] if isinstance(accessed_by, DistributedLayout) else [*map(arguments.unwrap, accessed_by)]
+    line, vec = bank_count(target) * BANK_BYTES // size, min(VECTOR_BYTES // size, shape[-1])
+    phases = min(shape[-1], line) // vec if len(shape) > 1 else 1
+    usual: SharedLayout = SwizzledSharedLayout(vec, max(line // shape[-1], 1), phases, arguments.row_major(len(shape)))
+    if architecture(target).startswith("sm_") and len(shape) <= 5 and arguments.bitwidth(dtype) >= 8:
+        if (tiled := NVMMASharedLayout.get_default_for(shape, dtype)).swizzle_byte_width:
+            usual = tiled
+    if not _passes(usual, users, shape, dtype, target)[0]:
+        return usual
+    tailored = _tailored(users, shape, size, bank_count(target))
+    return min(usual, tailored, key=lambda layout: _passes(layout, users, shape, dtype, target))
 
 
 def _warp_grid(m: int, n: int, tile: tuple[int, int], num_warps: int) -> list[int]:

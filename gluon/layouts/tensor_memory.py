@@ -211,8 +211,9 @@ def _halves_in_registers(linear: LinearLayout, packed: int) -> LinearLayout | No
         return linear
     if len(registers) <= packed or half not in linear.columns:
         return None
-    threads = {name: [registers[-1] if base == half else base for base in linear[name]] for name in ("lane", "warp")}
-    return linear.replace(register=[*registers[:-1], half], **threads)
+    threads = [*linear["lane"], *linear["warp"]]
+    threads[threads.index(half)] = registers[-1]
+    return linear.replace(register=[*registers[:-1], half], lane=threads[:5], warp=threads[5:])
 
 
 def get_tmem_reg_layout(

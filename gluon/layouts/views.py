@@ -14,7 +14,7 @@ from math import prod
 
 from gluon.core.errors import CompilationError
 from gluon.layouts import arguments, cga, gf2
-from gluon.layouts.base import SharedLayout, equivalent
+from gluon.layouts.base import Layout, SharedLayout, equivalent
 from gluon.layouts.linear import LinearLayout, Shape, dim_shift, padded_shape
 from gluon.layouts.nvidia import NVMMASharedLayout
 from gluon.layouts.shared import PaddedSharedLayout, SharedLinearLayout, SharedViewLayout, SwizzledSharedLayout
@@ -22,7 +22,7 @@ from gluon.layouts.shared import PaddedSharedLayout, SharedLinearLayout, SharedV
 Viewed = tuple[SharedLayout, Shape]  # the layout and alloc_shape of a result
 
 
-def tile(layout: SharedLayout, shape: Sequence[int]) -> Shape:
+def tile(layout: Layout, shape: Sequence[int]) -> Shape:
     """The shape without its stages."""
     return tuple(shape[max(len(shape) - layout.rank, 0) :])
 

@@ -22,9 +22,9 @@ from gluon.layouts import (
     cga,
     gf2,
 )
-from gluon.layouts.choose import MFMA_VERSIONS, architecture, warp_size_of, wmma_version
 from gluon.layouts.distributed import AccumulatorLayout
-from gluon.testing.tiles import cga_layouts, checked_shape, mix, orders, powers_of_two
+from gluon.layouts.hardware import MFMA_VERSIONS, architecture, warp_size_of, wmma_version
+from gluon.testing.tiles import any_kind, cga_layouts, checked_shape, mix, orders, powers_of_two
 
 # Each bit of a thread index that holds copies doubles the registers, and so the size of the code.
 MAX_COPY_BITS = 3
@@ -146,7 +146,7 @@ def dot_operand_layouts(
     if isinstance(parent, BlockedLayout):
         return DotOperandLayout(index, parent, 0)
     if isinstance(parent, AMDWMMALayout):
-        return DotOperandLayout(index, parent, draw(powers_of_two(16, 4 if parent.version == 2 else 8)))
+        return DotOperandLayout(index, parent, draw(powers_of_two(16, {1: 16, 2: 4, 3: 8}[parent.version])))
     return DotOperandLayout(index, parent, draw(powers_of_two(8)))
 
 
@@ -159,4 +159,4 @@ def distributed_layouts(
     shape: Sequence[int], target: Any = "sm_90", num_warps: int = 4, num_ctas: int = 1
 ) -> st.SearchStrategy[DistributedLayout]:
     """Register layouts of every kind that the shape and the target allow."""
-    return st.one_of([kind(shape, target, num_warps, num_ctas) for kind in _kinds(len(shape))])
+    return any_kind(*(kind(shape, target, num_warps, num_ctas) for kind in _kinds(len(shape))))

@@ -27,9 +27,9 @@ from gluon.layouts import (
     get_tmem_reg_layout,
     gf2,
 )
-from gluon.layouts.choose import architecture
+from gluon.layouts.hardware import architecture
 from gluon.layouts.tensor_memory import VARIANTS
-from gluon.testing.tiles import cga_layouts, checked_shape, mix, orders, powers_of_two
+from gluon.testing.tiles import any_kind, cga_layouts, checked_shape, mix, orders, powers_of_two
 
 
 @st.composite
@@ -85,7 +85,7 @@ def shared_layouts(
         kinds.append(shared_linear_layouts(shape, num_ctas))
     if architecture(target).startswith("sm_") and len(shape) <= 5 and arguments.bitwidth(dtype) >= 8:
         kinds.append(nvmma_shared_layouts(shape, dtype, num_ctas))
-    return st.one_of(kinds)
+    return any_kind(*kinds)
 
 
 @st.composite

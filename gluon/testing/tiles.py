@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from hypothesis import strategies as st
 
@@ -51,6 +52,13 @@ def cga_layouts(draw: st.DrawFn, shape: Sequence[int], num_ctas: int, smallest: 
             left[dim] //= 2
         steps.append(("block", 2, dim))
     return LinearLayout.steps(rank, *steps).coords("block")
+
+
+@st.composite
+def any_kind(draw: st.DrawFn, plain: st.SearchStrategy[Any], *others: st.SearchStrategy[Any]) -> Any:
+    """One of the strategies. Hypothesis shrinks towards fewer draws, so `plain` is drawn even where another wins."""
+    fallback, kind = draw(plain), draw(st.sampled_from([None, *others]))
+    return fallback if kind is None else draw(kind)
 
 
 def mix(draw: st.DrawFn, bases: Sequence[int]) -> list[int]:

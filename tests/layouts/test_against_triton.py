@@ -4,21 +4,19 @@ import itertools
 from math import prod
 
 import pytest
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from gluon import layouts as L
 from gluon import testing
-from gluon.core.dtypes import float16, float32, float64, int8
+from gluon.core.dtypes import float16, float32, int8
 from gluon.core.errors import CompilationError
 from gluon.layouts import infer, views
 from gluon.layouts.tensor_memory import VARIANTS
+from support.layout_checks import DTYPES, TARGETS, seeded
 from support.layout_oracle import LayoutOracle
 
 pytestmark = pytest.mark.slow
-seeded = settings(max_examples=200, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-TARGETS = ["sm_90", "gfx942", "gfx1100", "gfx1200", "gfx1250"]
-DTYPES = st.sampled_from([float16, int8, float32, float64])
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +40,7 @@ def draw_tensor(data, target="sm_90", max_ctas=4, **limits):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@seeded
+@seeded(200)
 @given(data=st.data())
 def test_register_layouts(triton, target, data):
     layout, shape = draw_tensor(data, target, max_rank=4)
@@ -62,7 +60,7 @@ def test_rarer_mfma_layouts(triton, instruction):
                 assert layout is mma and instruction[1] == 4 and not transposed
 
 
-@seeded
+@seeded(200)
 @given(data=st.data())
 def test_shared_layouts(triton, data):
     shape, dtype = list(data.draw(testing.shapes(2, 4, max_elements=1 << 18))), data.draw(DTYPES)
@@ -83,7 +81,7 @@ def test_fp4_padded(triton, width, shape):
     assert theirs.linear(flat) == layout.linear(shape).reshape(flat)
 
 
-@seeded
+@seeded(200)
 @given(data=st.data())
 def test_permuted_views(triton, data):
     shape, dtype = list(data.draw(testing.shapes(2, 3))), data.draw(DTYPES)
@@ -92,7 +90,7 @@ def test_permuted_views(triton, data):
     assert views.permuted(layout, shape, shape, order)[0] == theirs
 
 
-@seeded
+@seeded(200)
 @given(shape=testing.shapes(1, 4, max_elements=1 << 14), dtype=DTYPES, transposed=st.booleans(), fp4=st.booleans())
 def test_default_swizzle(triton, shape, dtype, transposed, fp4):
     call = f"NVMMASharedLayout.get_default_for({list(shape)}, {dtype}, {transposed}, {fp4 and dtype is int8})"
@@ -102,7 +100,7 @@ def test_default_swizzle(triton, shape, dtype, transposed, fp4):
 
 
 @pytest.mark.parametrize("op", ["permute", "reshape", "join", "split", "fp4"])
-@seeded
+@seeded(200)
 @given(data=st.data())
 def test_result_layouts(triton, op, data):
     layout, shape = draw_tensor(data, max_ctas=1 if op == "fp4" else 4)  # Triton unpacks fp4 into another CTA
@@ -127,9 +125,20 @@ def test_result_layouts(triton, op, data):
         ),
     }[op]()
     theirs = layout_from(triton.ask(f"{question}.type.layout"))
-    assert ours.linear(result) == theirs.linear(result)
+    assert L.equivalent(ours, theirs, result) if op == "fp4" else ours.linear(result) == theirs.linear(result)
     if op in ("permute", "join", "split"):
         assert ours == theirs
+
+
+@seeded(200)
+@given(data=st.data())
+def test_bank_conflicts(triton, data):
+    shape, dtype = list(data.draw(testing.shapes(2, 2, 8, 1 << 14))), data.draw(DTYPES)
+    registers, shared = data.draw(testing.distributed_layouts(shape)), data.draw(testing.shared_layouts(shape, dtype))
+    assume(not getattr(shared, "transposed", False) or (shared.swizzle_byte_width and shape[1] <= 256))
+    theirs = triton.ask(f"int(bank_conflicts({registers}, {shared}, {shape}, {dtype}))")
+    assume(theirs is not None)
+    assert L.bank_conflicts(registers, shared, shape, dtype) == int(theirs)
 
 
 def tmem_cases():
