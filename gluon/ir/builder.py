@@ -37,12 +37,12 @@ class Builder:
         self.location = location
         self.tags: Mapping[str, Any] | None = None  # given to every new operation
 
-    def __call__(self, kind: OpKind, *arguments: Any, **attrs: Any) -> Any:
+    def __call__(self, kind: OpKind, /, *arguments: Any, **attrs: Any) -> Any:
         results = self.create(kind, *arguments, **attrs).results
         return results if kind.many_results else results[0] if results else None
 
     def create(
-        self, kind: OpKind, *arguments: Any, result: Any = None, regions: Sequence[Block] = (), **attrs: Any
+        self, kind: OpKind, /, *arguments: Any, result: Any = None, regions: Sequence[Block] = (), **attrs: Any
     ) -> Op:
         operands, segments = kind.flatten(arguments)
         if kind.traits & Trait.SAME_OPERANDS and len(operands) > 1:

@@ -63,6 +63,8 @@ class Trait:
     BARRIER = 1 << 13  # all threads of the partition meet here
     FENCE = 1 << 14  # orders each thread's own accesses; other threads see that only after a barrier
     FORWARDS = 1 << 15  # each result is the operand in the same place
+    COMMITS = 1 << 16  # closes a group of its queue; a wait's `num` or `pendings` counts such groups
+    AWAITS = 1 << 17  # blocks until the mbarrier that it signals has completed a phase
     EFFECTS = ALLOCATES | READS_GLOBAL | WRITES_GLOBAL | ORDERED | TERMINATOR
 
 
@@ -120,6 +122,7 @@ class OpKind:
         needs: str | None,
         syntax: str | Syntax | None,
         called: str | None,
+        queue: str | None,
     ) -> None:
         code, hints = rule.__code__, rule.__annotations__
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -129,6 +132,7 @@ class OpKind:
         self.rule = rule
         self.traits = traits
         self.needs = needs  # a feature of the target
+        self.queue = queue  # the in-order queue of asynchronous work that it joins, commits, signals for or waits on
         self.syntax = syntax
         self.parameters = tuple(_parameter(name, hints[name]) for name in names[: code.co_argcount])
         self.position = {parameter.name: index for index, parameter in enumerate(self.parameters)}
@@ -184,13 +188,14 @@ def op(
     needs: str | None = None,
     syntax: str | Syntax | None = None,
     called: str | None = None,
+    queue: str | None = None,
 ) -> Callable[[Callable[..., Any]], OpKind]:
     """Declares an operation. Its annotations are read here, so its module must not postpone their evaluation."""
 
     def declare(rule: Callable[..., Any]) -> OpKind:
         if name in KINDS:
             raise ValueError(f"the operation {name} is declared twice")
-        KINDS[name] = OpKind(name, rule, traits, needs, syntax, called)
+        KINDS[name] = OpKind(name, rule, traits, needs, syntax, called, queue)
         return KINDS[name]
 
     return declare

@@ -91,6 +91,24 @@ def warp_yield(values: list[Type]) -> None: ...
 def warp_return() -> None: ...
 
 
+def check_partitions(
+    captures: Sequence[Type], workers: int, worker_warps: Sequence[int], worker_regs: Sequence[int] | None, site: Site
+) -> None:
+    for name, counts in (("worker_num_warps", worker_warps), ("worker_num_regs", worker_regs)):
+        if counts is not None and len(counts) != workers:
+            raise CompilationError(f"{name} has {len(counts)} entries, but there are {workers} worker partitions")
+    if not all(map(gf2.is_power_of_two, worker_warps)):
+        raise CompilationError(f"each worker's number of warps must be a power of two, not {list(worker_warps)}")
+    if (total := site.num_warps + sum(worker_warps)) * site.target.warp_size > site.target.max_threads:
+        most = site.target.max_threads // site.target.warp_size
+        raise CompilationError(f"the partitions take {total} warps in all, which exceeds the limit of {most}")
+    if tensor := next((type for type in captures if isinstance(type, TensorType)), None):
+        raise CompilationError(
+            f"a worker partition cannot take a {tensor}: it lives in the registers of other warps",
+            "pass it through shared memory",
+        )
+
+
 @op(
     "ttg.warp_specialize",
     Trait.ORDERED | Trait.BARRIER,
@@ -111,19 +129,7 @@ def warp_specialize(
     warps and sees only its arguments, which are the captures. The tag "glx.partitions" names the regions.
     """
     default, *workers = regions
-    for name, counts in (("worker_num_warps", worker_warps), ("worker_num_regs", worker_regs)):
-        if counts is not None and len(counts) != len(workers):
-            raise CompilationError(f"{name} has {len(counts)} entries, but there are {len(workers)} worker partitions")
-    if not all(map(gf2.is_power_of_two, worker_warps)):
-        raise CompilationError(f"each worker's number of warps must be a power of two, not {list(worker_warps)}")
-    if (total := site.num_warps + sum(worker_warps)) * site.target.warp_size > site.target.max_threads:
-        most = site.target.max_threads // site.target.warp_size
-        raise CompilationError(f"the partitions take {total} warps in all, which exceeds the limit of {most}")
-    if tensor := next((type for type in captures if isinstance(type, TensorType)), None):
-        raise CompilationError(
-            f"a worker partition cannot take a {tensor}: it lives in the registers of other warps",
-            "pass it through shared memory",
-        )
+    check_partitions(captures, len(workers), worker_warps, worker_regs, site)
     for worker in workers:
         _check_flow("a worker's arguments", _types(worker.args), captures)
         _passed_on(worker, warp_return)

@@ -126,6 +126,7 @@ def memdesc_reinterpret(src: MemDescType, *, result: MemDescType, site: Site) ->
     "ttg.async_copy_global_to_local",
     Trait.SAME_OPERANDS | Trait.READS_GLOBAL | Trait.ORDERED,
     needs="async_copy",
+    queue="async_copy",
     syntax=Syntax(
         f"$ptr, $dst [[mask $mask]] [[other $other]] {POLICY} attr-dict : type($ptr) -> type($dst)",
         ignores=["contiguity"],
@@ -151,7 +152,13 @@ def async_copy_global_to_shared(
     return TOKEN
 
 
-@op("ttg.async_commit_group", Trait.ORDERED, needs="async_copy", syntax="[[tokens $tokens]] attr-dict")
+@op(
+    "ttg.async_commit_group",
+    Trait.ORDERED | Trait.COMMITS,
+    needs="async_copy",
+    queue="async_copy",
+    syntax="[[tokens $tokens]] attr-dict",
+)
 def commit_group(tokens: list[TokenType]) -> Type:
     return TOKEN
 
@@ -161,7 +168,13 @@ def check_pending(count: int) -> None:
         raise CompilationError(f"the number of outstanding groups must be a constant from 0 to 63, not {count!r}")
 
 
-@op("ttg.async_wait", Trait.ORDERED | Trait.COMPLETES, needs="async_copy", syntax="[[$tokens]] attr-dict")
+@op(
+    "ttg.async_wait",
+    Trait.ORDERED | Trait.COMPLETES,
+    needs="async_copy",
+    queue="async_copy",
+    syntax="[[$tokens]] attr-dict",
+)
 def wait_group(tokens: list[TokenType], *, num: int) -> Type:
     check_pending(num)
     return TOKEN

@@ -70,7 +70,7 @@ def barrier_expect(barrier: Signals[SharedType], pred: DType, *, size: int) -> N
 
 @op(
     "ttng.wait_barrier",
-    Trait.ORDERED,
+    Trait.ORDERED | Trait.AWAITS,
     needs="mbarrier",
     called="mbarrier.wait",
     syntax="$barrier, $phase[[, $pred]] [[deps $deps]] attr-dict : type($barrier)[[, type($deps)]]",
@@ -116,6 +116,7 @@ def arrive_per_warp(barrier: Signals[SharedType], pred: DType | None = None, *, 
     "ttng.async_copy_mbarrier_arrive",
     Trait.ORDERED,
     needs="mbarrier",
+    queue="async_copy",
     called="async_copy.mbarrier_arrive",
     syntax=Syntax("$barrier attr-dict : type($barrier)", no_increment=Flag("noIncrement")),
 )

@@ -79,8 +79,9 @@ def tma_multicast(
 
 @op(
     "ttng.async_tma_copy_local_to_global",
-    FOR_ALL | Trait.WRITES_GLOBAL,
+    FOR_ALL | Trait.WRITES_GLOBAL | Trait.COMMITS,
     needs="tma",
+    queue="tma_store",
     called="a TMA store",
     syntax=_STORE,
 )
@@ -90,8 +91,9 @@ def tma_store(desc: DescriptorType, coords: list[DType], src: ReadsAsync[SharedT
 
 @op(
     "ttng.async_tma_reduce",
-    FOR_ALL | Trait.WRITES_GLOBAL,
+    FOR_ALL | Trait.WRITES_GLOBAL | Trait.COMMITS,
     needs="tma",
+    queue="tma_store",
     called="a TMA reduction",
     syntax=Syntax(f"$kind, {_STORE}", kind=Enum("kind", "add min max inc dec and or xor", first=1)),
 )
@@ -112,6 +114,7 @@ def tma_prefetch(desc: DescriptorType, coords: list[DType], pred: DType) -> None
     "ttng.async_tma_store_wait",
     Trait.ORDERED | Trait.COMPLETES,
     needs="tma",
+    queue="tma_store",
     called="tma.store_wait",
     syntax="attr-dict",
 )

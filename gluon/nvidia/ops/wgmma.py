@@ -14,8 +14,9 @@ from gluon.ir.types import SharedType, TensorType, Type
 
 @op(
     "ttng.warp_group_dot",
-    Trait.ORDERED,
+    Trait.ORDERED | Trait.COMMITS,
     needs="wgmma",
+    queue="wgmma",
     syntax=Syntax(
         "$a, $b, $acc[[, $use_acc]] attr-dict : type($a) * type($b) -> type(result)",
         input_precision=INPUT_PRECISION,
@@ -50,6 +51,7 @@ def warpgroup_mma(
     "ttng.warp_group_dot_wait",
     Trait.ORDERED | Trait.COMPLETES | Trait.FORWARDS,
     needs="wgmma",
+    queue="wgmma",
     syntax="$deps attr-dict : type($deps)",
 )
 def warpgroup_mma_wait(deps: list[Keeps[SharedType | TensorType]], *, pendings: int) -> list[Type]:

@@ -1,0 +1,6 @@
+"""From a kernel's Python source to TTGIR."""
+
+from gluon.frontend.generator import Generated, generate
+from gluon.frontend.specs import Constant, Described, Runtime, Spec
+
+__all__ = ["Constant", "Described", "Generated", "Runtime", "Spec", "generate"]

@@ -1,0 +1,219 @@
+"""Builds the module of one kernel: its entry function, the calls inside it, and the errors that come out."""
+
+from __future__ import annotations
+
+import re
+import sys
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FunctionType, MethodType
+from typing import Any
+
+from gluon.core.errors import CompilationError
+from gluon.core.location import Location
+from gluon.frontend import limits
+from gluon.frontend.names import Outside, is_library
+from gluon.frontend.specs import Spec, declare
+from gluon.frontend.statements import Statements
+from gluon.ir import ops
+from gluon.ir.backend import Options, Site, Target
+from gluon.ir.builder import Builder
+from gluon.ir.nodes import Block, Function, Module, Value
+from gluon.ir.types import DescriptorType
+from gluon.language.constants import Tuple, unwrap
+from gluon.language.context import Context, active, builder
+from gluon.language.source import SourceFunction
+from gluon.language.values import describe, fingerprint, handles, rebuild
+
+
+@dataclass
+class Generated:
+    """`globals_read` has (namespace, name, value) for all outside the arguments that shaped the module."""
+
+    module: Module
+    globals_read: list[tuple[Mapping[str, Any], str, Any]]
+
+
+def generate(fn: SourceFunction, arguments: Mapping[str, Spec], target: Target, options: Options) -> Generated:
+    """The TTGIR of a kernel, with every call inlined except those of `noinline` functions."""
+    location = Location(fn.file, fn.tree.lineno, fn.tree.col_offset, fn.name)
+    entry = Function(_symbol(fn.name), Block(), public=True, location=location)
+    module = Module(target.name, options.num_warps, target.warp_size, options.num_ctas, options.maxnreg)
+    module.functions[entry.name] = entry
+    generator = Generator(module, entry, Site(target, options.num_warps, options.num_ctas), options)
+    with generator.activated():
+        values = {name: declare(entry, name, spec) for name, spec in arguments.items()}
+        generator.check_descriptors()
+        Statements(generator, fn, None).run(values)
+        generator.builder.location = location
+        generator.builder(ops.return_, [])
+    return Generated(module, generator.outside.read)
+
+
+def _symbol(name: str) -> str:
+    """Assemblers only take ASCII."""
+    return re.sub(r"[^A-Za-z0-9_]", lambda match: f"_u{ord(match[0]):04x}", name)
+
+
+class Generator(Context):
+    def __init__(self, module: Module, entry: Function, site: Site, options: Options) -> None:
+        super().__init__(Builder(entry.body, site, entry.location), entry, options)
+        self.module = module
+        self.outside = Outside()
+        self.depth = 0  # of calls
+        self.nesting = 0  # of regions
+        self.unrolling = 1  # how often the current statement is being repeated
+        self.named_at_depth: dict[Value, int] = {}
+        self._outlined: dict[Hashable, tuple[Function, Any]] = {}
+
+    @contextmanager
+    def activated(self) -> Iterator[None]:
+        """Points builtins at this generator, and gives every exception the line that was being built."""
+        token, frames = active.set(self), sys.getrecursionlimit()
+        sys.setrecursionlimit(max(frames, limits.PYTHON_FRAMES))
+        try:
+            yield
+        except CompilationError as error:
+            raise error.at(_python_frames(error, self.builder.location)).with_traceback(None) from None
+        except RecursionError as error:
+            cause = "the recursion or nesting here exceeds Python's limit"
+            raise CompilationError(cause, location=_python_frames(error, self.builder.location)) from None
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+            raise CompilationError(cause, location=_python_frames(error, self.builder.location)) from error
+        finally:
+            active.reset(token)
+            sys.setrecursionlimit(frames)
+
+    def check_descriptors(self) -> None:
+        for arg in self.function.body.args:
+            if isinstance(arg.type, DescriptorType):
+                self.builder.site.target.require("descriptors", f"the tensor descriptor `{arg.name}`")
+
+    def count_step(self) -> None:
+        self.work += 1
+        if self.work > limits.MAX_WORK:
+            raise CompilationError(
+                f"after unrolling and inlining, the kernel exceeds the limit of {limits.MAX_WORK} operations",
+                "use range rather than static_range for long loops, and check that recursion ends soon",
+            )
+
+    def nest(self) -> None:
+        self.nesting += 1
+        if self.nesting > limits.MAX_NESTING:
+            raise CompilationError(
+                f"loops, branches and early returns are nested deeper than the limit of {limits.MAX_NESTING}",
+                "check that recursion ends on a constexpr condition, and not on a run-time one",
+            )
+
+    @contextmanager
+    def region(self, block: Block) -> Iterator[Block]:
+        self.nest()
+        with self.builder.inside(block):
+            yield block
+        self.nesting -= 1
+
+    @contextmanager
+    def unrolling_by(self, count: int) -> Iterator[None]:
+        outer = self.unrolling
+        self.unrolling *= max(count, 1)
+        yield
+        self.unrolling = outer
+
+    def watch(self, fn: Callable[..., Any]) -> None:
+        self.outside.watch(fn)
+
+    def call(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        if type(fn) is FunctionType:
+            if not is_library(fn.__module__) and not hasattr(fn, "__gluon_builtin__"):
+                raise CompilationError(
+                    f"a kernel cannot call the plain Python function {fn.__name__}",
+                    "decorate it with @gluon.jit, or with @gluon.constexpr_function if it runs at compile time",
+                )
+        elif isinstance(fn, SourceFunction):
+            return self._call_source(fn, _bind(fn, args, kwargs))
+        elif isinstance(fn, MethodType):
+            if isinstance(fn.__func__, SourceFunction):
+                return self.call(fn.__func__, (fn.__self__, *args), kwargs)
+            self.watch(fn.__func__)
+        elif not callable(fn):
+            raise CompilationError(f"cannot call {describe(fn)}: it is not a function")
+        elif handles(tuple(args)) and (type(fn).__module__ or "").startswith(("numpy", "torch")):
+            raise CompilationError(f"{fn.__name__} runs on the host, so it is not supported on run-time values")
+        return unwrap(fn(*args, **kwargs))
+
+    def _call_source(self, fn: SourceFunction, arguments: dict[str, Any]) -> Any:
+        location = builder().location
+        self.depth += 1
+        if self.depth > limits.MAX_CALL_DEPTH:
+            raise CompilationError(
+                f"calls are nested deeper than the limit of {limits.MAX_CALL_DEPTH}, at {fn.name}",
+                "calls are inlined, so recursion must end on a constexpr condition",
+            )
+        result = self._call_outlined(fn, arguments) if fn.noinline else Statements(self, fn, location).run(arguments)
+        self.depth -= 1
+        self.builder.location = location
+        return result
+
+    def _call_outlined(self, fn: SourceFunction, arguments: dict[str, Any]) -> Any:
+        values, location = Tuple(arguments.values()), self.builder.location
+        key = (
+            fn,
+            self.builder.site.num_warps,
+            fingerprint(values),
+            fingerprint(tuple((self.builder.tags or {}).items())),
+        )
+        if key not in self._outlined:
+            self._outlined[key] = self._outline(fn, arguments)
+        function, result = self._outlined[key]
+        self.builder.location = location
+        results = self.builder(ops.call, handles(values), callee=function.name, result=function.result_types)
+        return rebuild(result, iter(results))
+
+    def _outline(self, fn: SourceFunction, arguments: dict[str, Any]) -> tuple[Function, Any]:
+        values, b = Tuple(arguments.values()), self.builder
+        function = Function("", Block(handle.type for handle in handles(values)), noinline=True)
+        function.location = Location(fn.file, fn.tree.lineno, fn.tree.col_offset, fn.name)
+        if b.site.num_warps != self.module.num_warps:
+            function.num_warps = b.site.num_warps
+        caller, self.function = self.function, function
+        with b.inside(function.body):
+            own = rebuild(values, iter(function.body.args))
+            result = Statements(self, fn, b.location).run(dict(zip(arguments, own)))
+            b(ops.return_, handles(result))
+        self.function = caller
+        function.result_types = [handle.type for handle in handles(result)]
+        function.name = f"{_symbol(fn.name)}__{len(self.module.functions)}"
+        self.module.functions[function.name] = function
+        return function, result
+
+
+def _bind(fn: SourceFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    code = fn.fn.__code__
+    spec = fn.tree.args
+    if not kwargs and len(args) == code.co_argcount and not (spec.vararg or spec.kwarg or spec.kwonlyargs):
+        return dict(zip(code.co_varnames, args))
+    try:
+        bound = fn.signature.bind(*args, **kwargs)
+    except TypeError as error:
+        parameters = ", ".join(fn.signature.parameters)
+        raise CompilationError(f"wrong arguments for {fn.name}({parameters}): {error}") from None
+    bound.apply_defaults()
+    return {name: unwrap(value) for name, value in bound.arguments.items()}
+
+
+def _python_frames(error: BaseException, location: Location) -> Location:
+    """`location`, continued into the user's Python that was running there, such as a constexpr function."""
+    found: list[tuple[str, int, int, str]] = []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        module = frame.f_globals.get("__name__")
+        if module == __name__:
+            found.clear()  # the front end took over again, so `location` is further in
+        elif not is_library(module):
+            found.append((frame.f_code.co_filename, line, 0, frame.f_code.co_name))
+    for link in dict.fromkeys(found):
+        location = Location(*link, caller=location)
+    return location

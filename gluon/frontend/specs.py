@@ -1,0 +1,78 @@
+"""What a kernel is specialized on, and the entry function's arguments that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gluon.core.dtypes import DType, PointerType, int32, int64
+from gluon.ir.nodes import Function, Value
+from gluon.ir.types import DescriptorType, Type
+from gluon.language.constants import Tuple, same_kind, unwrap
+from gluon.language.descriptors import tensor_descriptor
+from gluon.language.values import tensor
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An argument that is known at compile time."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A scalar or a pointer. For a pointer, `divisibility` counts bytes."""
+
+    dtype: DType
+    divisibility: int = 1
+    within_2gb: bool = False
+
+
+@dataclass(frozen=True)
+class Described:
+    """A tensor descriptor that the host makes."""
+
+    dtype: DType
+    block_shape: Sequence[int]
+    layout: Any
+
+
+Spec = Constant | Runtime | Described | tuple[Any, ...]
+
+
+def declare(function: Function, name: str, spec: Spec) -> Any:
+    """Adds the arguments of one parameter to `function`, and gives the value that the kernel sees."""
+    if isinstance(spec, Constant):
+        return unwrap(spec.value)
+    if isinstance(spec, Runtime):
+        return tensor(_argument(function, name, spec.dtype.signless, _tags(spec)), spec.dtype)
+    if isinstance(spec, Described):
+        handle = _argument(function, name, DescriptorType(spec.dtype, tuple(spec.block_shape), spec.layout), {})
+        dims = range(len(spec.block_shape))
+        shape = Tuple(declare(function, f"{name}.shape.{dim}", Runtime(int32)) for dim in dims)
+        strides = Tuple(declare(function, f"{name}.stride.{dim}", Runtime(int64)) for dim in dims)
+        return tensor_descriptor(handle, shape, strides)
+    labels = getattr(spec, "_fields", range(len(spec)))
+    return same_kind(spec, [declare(function, f"{name}.{label}", item) for label, item in zip(labels, spec)])
+
+
+def _tags(spec: Runtime) -> dict[str, Any]:
+    tags: dict[str, Any] = {}
+    if spec.divisibility > 1:
+        tags["tt.divisibility"] = spec.divisibility
+    if spec.within_2gb:
+        tags["tt.pointer_range"] = 32
+    element = spec.dtype.element_ty if isinstance(spec.dtype, PointerType) else spec.dtype
+    if element is not element.signless:
+        tags["glx.dtype"] = element.short_name
+    return tags
+
+
+def _argument(function: Function, name: str, type: Type, tags: dict[str, Any]) -> Value:
+    value = Value(type, name=name)
+    function.body.args.append(value)
+    if tags:
+        function.arg_tags[value] = tags
+    return value

@@ -1,0 +1,317 @@
+"""Python statements.
+
+TTGIR has no jumps. So after an `if` that returns on some paths, the statements that follow are built inside the branch
+that goes on, and the `scf.if` is closed at the end of the enclosing region. Nothing is built twice.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from gluon.core.errors import CompilationError
+from gluon.frontend.expressions import Expressions
+from gluon.frontend.frames import Unavailable, Variable, Variables, unsupported
+from gluon.frontend.loops import Bounds, Carried
+from gluon.frontend.merging import Branch, join_branches
+from gluon.ir import ops
+from gluon.ir.nodes import Block, Value
+from gluon.language import casts, control, expect
+from gluon.language.aggregates import Aggregate
+from gluon.language.constants import means_constexpr, same_kind
+from gluon.language.context import Scope
+from gluon.language.program import device_assert
+from gluon.language.values import describe, known_value, tensor
+
+_LEAVE_LOOP = "fold the condition into a `while`, or put the rest of the body under an `if`"
+_UNSUPPORTED: dict[type, tuple[str, str | None]] = {
+    ast.Break: ("`break`", _LEAVE_LOOP),
+    ast.Continue: ("`continue`", "put the rest of the body under an `if`"),
+    ast.Try: ("`try`", "a kernel has no exceptions"),
+    ast.Raise: ("`raise`", "use gl.static_assert or gl.device_assert"),
+    ast.Delete: ("`del`", None),
+    ast.Global: ("`global`", "a kernel cannot change Python's variables"),
+    ast.Nonlocal: ("`nonlocal`", "a kernel cannot change Python's variables"),
+    ast.Import: ("`import`", "import at the top of the file"),
+    ast.ImportFrom: ("`import`", "import at the top of the file"),
+    ast.FunctionDef: ("a nested function definition", "define it outside, with @gluon.jit"),
+    ast.ClassDef: ("a class definition", "define it outside, with @gluon.aggregate"),
+    ast.Match: ("`match`", "use if and elif"),
+}
+
+
+class _OpenIf(NamedTuple):
+    """An `if` with one branch that has returned, while the other is still being built."""
+
+    node: ast.If
+    parent: Block
+    condition: Value
+    before: Variables
+    returned: Branch
+    returns_if_true: bool
+
+
+class Statements(Expressions):
+    _open: list[_OpenIf]
+    _returned: Branch | None = None  # set once all paths through the current block have returned
+
+    def run(self, arguments: dict[str, Any]) -> Any:
+        """Builds the function's body, and gives what it returns."""
+        tree, constant = self.fn.tree, self.fn.constexpr_params
+        self.variables = {
+            name: Variable(value, tree, 0 if name in constant else None) for name, value in arguments.items()
+        }
+        self._open = []
+        return self._branch(tree.body, ends_function=True).value
+
+    def _branch(self, body: Sequence[ast.stmt], ends_function: bool = False) -> Branch:
+        """Builds statements into the current block, closing the `if`s that early returns leave open."""
+        outer, self._open = self._open, []
+        self._execute(body)
+        end = self._returned or Branch(self.builder.block, self.variables, ends_function)
+        for pending in reversed(self._open):
+            self.builder.block = pending.parent
+            self.generator.nesting -= 1
+            sides = (pending.returned, end) if pending.returns_if_true else (end, pending.returned)
+            end = join_branches(self, pending.node, pending.condition, pending.before, *sides)
+        self._open, self._returned = outer, None
+        return end
+
+    def _execute(self, body: Sequence[ast.stmt]) -> None:
+        for node in body:
+            self.at(node)
+            self.generator.count_step()
+            visit = _VISITORS.get(type(node))
+            if visit is None:
+                raise unsupported(*_UNSUPPORTED.get(type(node), (f"the statement {type(node).__name__}", None)))
+            visit(self, node)
+            if self._returned:
+                return
+
+    def _expression(self, node: ast.Expr) -> None:
+        if not isinstance(node.value, ast.Call):
+            self.evaluate(node.value)
+            return
+        fn = self.evaluate(node.value.func)
+        result = self.call(node.value, fn)
+        marked = (fn, getattr(fn, "fn", None), type(result))
+        if why := next(filter(None, (getattr(each, "_must_use_result", None) for each in marked)), None):
+            raise CompilationError(
+                f"the result of {ast.unparse(node.value.func)} is unused, but it must be used",
+                why if isinstance(why, str) else "assign it to a variable",
+            )
+
+    def _assign(self, node: ast.Assign) -> None:
+        value = self.evaluate(node.value)
+        self.at(node)
+        value = casts.at_run_time(value)
+        for target in node.targets:
+            self._store(target, value, node)
+
+    def _augmented_assign(self, node: ast.AugAssign) -> None:
+        left, right = self.evaluate(node.target), self.evaluate(node.value)
+        self.at(node)
+        self._store(node.target, casts.at_run_time(self.operate(node.op, left, right)), node)
+
+    def _annotated_assign(self, node: ast.AnnAssign) -> None:
+        if node.value is None:
+            return
+        value = self.evaluate(node.value)
+        self.at(node)
+        if not isinstance(node.target, ast.Name) or not self._declares_constexpr(node.annotation):
+            self._store(node.target, casts.at_run_time(value), node)
+            return
+        old = self.variables.get(node.target.id)
+        if old and old.constexpr_at is not None and type(old.value) is not Unavailable:
+            raise CompilationError(
+                f"`{node.target.id}` is already defined, at {self.quote(old.origin)}, and a constexpr cannot be reassigned",
+                "give the new value a name of its own",
+            )
+        self._name(value, node.target.id)
+        self.variables[node.target.id] = Variable(known_value(value), node, self.regions)
+
+    def _declares_constexpr(self, annotation: ast.expr) -> bool:
+        if isinstance(annotation, ast.Name):  # it may be an alias; and a local annotation captures nothing
+            return means_constexpr(self.fn.fn.__globals__.get(annotation.id, annotation.id))
+        return means_constexpr(annotation.attr if isinstance(annotation, ast.Attribute) else ast.unparse(annotation))
+
+    def _store(self, target: ast.expr, value: Any, origin: ast.stmt) -> None:
+        if isinstance(target, ast.Name):
+            old = self.variables.get(target.id)
+            if old and old.constexpr_at is not None and old.constexpr_at < self.regions:
+                raise CompilationError(
+                    f"`{target.id}` is a constexpr, so it cannot be reassigned in a run-time loop or branch",
+                    f"copy it to a variable first, as in `x = {target.id}`",
+                )
+            self._name(value, target.id)
+            self.variables[target.id] = Variable(value, origin)
+        elif isinstance(target, (ast.Tuple, ast.List)):
+            for part, item in self.unpack(target, value):
+                self._store(part, item, origin)
+        elif isinstance(target, ast.Subscript):
+            self._store_item(target, value, origin)
+        elif isinstance(target, ast.Attribute):
+            self._store_field(target, value)
+
+    def _store_item(self, target: ast.Subscript, value: Any, origin: ast.stmt) -> None:
+        """`items[i] = x` binds `items` to a new tuple."""
+        owner = self.evaluate(target.value)
+        if not isinstance(owner, tuple) or not isinstance(target.value, (ast.Name, ast.Subscript)):
+            mend = "build a new tensor with gl.where; write memory with gl.store or buffer.store"
+            raise unsupported(f"assignment to an element of {describe(owner)}", mend)
+        items = list(owner)
+        items[self.position(owner, self.evaluate(target.slice))] = value
+        self._store(target.value, same_kind(owner, items), origin)
+
+    def _store_field(self, target: ast.Attribute, value: Any) -> None:
+        owner = self.evaluate(target.value)
+        if self.fn.name != "__init__" or not isinstance(owner, Aggregate) or self.regions or self._open:
+            raise unsupported("assignment to an attribute", "values are immutable: make a new aggregate instead")
+        # A constant that the assignment made a scalar may be meant for a constexpr field.
+        constant = means_constexpr(owner._annotations.get(target.attr))
+        setattr(owner, target.attr, _constants(value) if constant else value)
+
+    def _name(self, value: Any, name: str) -> None:
+        """Names a value for messages. A buffer takes the name that the outermost function gives it."""
+        handle = getattr(value, "handle", None) if not isinstance(value, Aggregate) else None
+        if isinstance(handle, Value):
+            depths = self.generator.named_at_depth
+            if not handle.name or depths.get(handle, 0) > self.generator.depth:
+                handle.name = name
+                if not isinstance(value, tensor):
+                    depths[handle] = self.generator.depth
+
+    def _return(self, node: ast.Return) -> None:
+        if self.loops:
+            raise unsupported("`return` inside a run-time loop", _LEAVE_LOOP)
+        value = None if node.value is None else self.evaluate(node.value)
+        self.at(node)
+        if value is not None and self.caller is None:
+            raise CompilationError("a kernel cannot return a value", "write its results to memory with gl.store")
+        self._returned = Branch(self.builder.block, self.variables, True, casts.at_run_time(value), node)
+
+    def _if(self, node: ast.If) -> None:
+        test = self.evaluate(node.test)
+        if not isinstance(test, tensor):
+            self._execute(node.body if test else node.orelse)
+            return
+        self.at(node)
+        condition, before = casts.condition(test, "the condition of an `if`").handle, self.variables
+        branches = []
+        self.regions += 1
+        for body in (node.body, node.orelse):
+            self.variables = dict(before)
+            with self.generator.region(Block()):
+                branches.append(self._branch(body))
+        self.regions -= 1
+        then, otherwise = branches
+        if then.returned is True and otherwise.returned is False:
+            self._go_on_in(otherwise, _OpenIf(node, self.builder.block, condition, before, then, True))
+        elif then.returned is False and otherwise.returned is True:
+            self._go_on_in(then, _OpenIf(node, self.builder.block, condition, before, otherwise, False))
+        else:
+            self._go_on_after(node, join_branches(self, node, condition, before, then, otherwise))
+
+    def _go_on_in(self, branch: Branch, pending: _OpenIf) -> None:
+        self._open.append(pending)
+        self.generator.nest()
+        self.builder.block, self.variables = branch.block, branch.variables
+
+    def _go_on_after(self, node: ast.If, after: Branch) -> None:
+        self.variables = after.variables
+        if isinstance(after.returned, tensor):
+            returned = Branch(Block(), {}, True, after.value, after.origin)
+            pending = _OpenIf(node, after.block, after.returned.handle, after.variables, returned, True)
+            self._go_on_in(Branch(Block(), dict(after.variables)), pending)
+        elif after.returned:
+            self._returned = after
+
+    def _for(self, node: ast.For) -> None:
+        if node.orelse:
+            raise unsupported("`else` after a loop")
+        iterable = self.evaluate(node.iter)
+        if not isinstance(iterable, control.range):
+            self._unrolled_for(node, self.unrolled(iterable, node))
+            return
+        self.at(node)
+        bounds, carried = Bounds(iterable), Carried(self, node)
+        with self.generator.region(Block([bounds.counting.signless, *carried.types])) as block:
+            carried.enter(block.args[1:])
+            self.bind_counter(node.target, bounds.counter(block.args[0]), node)
+            block.args[0].name = getattr(node.target, "id", "")
+            self._loop_body(node, carried)
+        carried.finish(self.builder(ops.for_, *bounds.handles, carried.handles, regions=[block]))
+
+    def _unrolled_for(self, node: ast.For, items: Sequence[Any]) -> None:
+        known = set(self.variables)
+        with self.generator.unrolling_by(len(items)):
+            for item in items:
+                # Each iteration may declare the body's constexprs anew.
+                for name in self.variables.keys() - known:
+                    if self.variables[name].constexpr_at is not None:
+                        self.variables[name] = self.variables[name]._replace(constexpr_at=None)
+                self.bind_counter(node.target, item, node)
+                self._execute(node.body)
+                if self._returned:
+                    break
+
+    def _while(self, node: ast.While) -> None:
+        if node.orelse:
+            raise unsupported("`else` after a loop")
+        carried = Carried(self, node)
+        with self.generator.region(Block(carried.types)) as before:
+            carried.enter(before.args)
+            test = self.evaluate(node.test)
+            self.at(node)
+            self.builder(ops.condition, casts.condition(test, "the condition of a `while`").handle, before.args)
+        with self.generator.region(Block(carried.types)) as after:
+            carried.enter(after.args)
+            self._loop_body(node, carried)
+        carried.finish(self.builder(ops.while_, carried.handles, regions=[before, after]))
+
+    def _loop_body(self, node: ast.For | ast.While, carried: Carried) -> None:
+        self.regions += 1
+        self.loops += 1
+        self._execute(node.body)
+        self.regions -= 1
+        self.loops -= 1
+        self.builder(ops.yield_, carried.leave())
+
+    def _with(self, node: ast.With) -> None:
+        with ExitStack() as stack:
+            for item in node.items:
+                value = self.evaluate(item.context_expr)
+                self.at(node)
+                if not isinstance(value, Scope):
+                    raise unsupported(f"`with` on {describe(value)}", "it takes scopes such as gl.manual_barriers()")
+                bound = stack.enter_context(value.around(self.generator))
+                if item.optional_vars:
+                    self._store(item.optional_vars, bound, node)
+            self._execute(node.body)
+
+    def _assert(self, node: ast.Assert) -> None:
+        test = self.evaluate(node.test)
+        message = ast.unparse(node.test) if node.msg is None else self.evaluate(node.msg)
+        self.at(node)
+        device_assert(test if isinstance(test, tensor) else bool(test), expect.string(message, "the message"))
+
+
+def _constants(value: Any) -> Any:
+    return same_kind(value, map(_constants, value)) if isinstance(value, tuple) else known_value(value)
+
+
+_VISITORS: dict[type, Callable[[Statements, Any], None]] = {
+    ast.AnnAssign: Statements._annotated_assign,
+    ast.Assert: Statements._assert,
+    ast.Assign: Statements._assign,
+    ast.AugAssign: Statements._augmented_assign,
+    ast.Expr: Statements._expression,
+    ast.For: Statements._for,
+    ast.If: Statements._if,
+    ast.Pass: lambda frame, node: None,
+    ast.Return: Statements._return,
+    ast.While: Statements._while,
+    ast.With: Statements._with,
+}

@@ -1,0 +1,102 @@
+"""Classes whose instances bundle run-time and compile-time values inside kernels."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from gluon.core.errors import CompilationError
+from gluon.language.casts import to_tensor
+from gluon.language.constants import means_constexpr, translated, unwrap
+from gluon.language.context import active
+from gluon.language.source import SourceFunction
+from gluon.language.values import base_value, describe, handles, tensor
+
+
+class Aggregate(base_value):
+    _annotations: ClassVar[dict[str, Any]]
+
+    def _parts(self) -> Sequence[Any]:
+        return [getattr(self, name, None) for name in self._annotations]
+
+    def _with_parts(self, parts: Sequence[Any]) -> Any:
+        copy = object.__new__(type(self))
+        vars(copy).update(zip(self._annotations, parts))
+        return copy
+
+    def _describe(self) -> str:
+        return f"a {type(self).__name__}({', '.join(map(describe, self._parts()))})"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._annotations:
+            raise CompilationError(
+                f"the aggregate {type(self).__name__} has no field `{name}`",
+                f"its fields are the annotated names: {', '.join(self._annotations)}",
+            )
+        vars(self)[name] = _checked(
+            f"the field `{name}` of {type(self).__name__}", self._annotations[name], unwrap(value)
+        )
+
+
+def _checked(what: str, hint: Any, value: Any) -> Any:
+    if means_constexpr(hint):
+        if handles(value):
+            raise CompilationError(f"{what} is a constexpr, but it is given {describe(value)}")
+        return value
+    if isinstance(hint, str) and hint.rpartition(".")[2] == "tensor":
+        hint = tensor
+    if hint is tensor and isinstance(value, (int, float)):
+        return to_tensor(value)
+    if isinstance(hint, type) and issubclass(hint, base_value) and not isinstance(value, hint) and value is not None:
+        raise CompilationError(f"{what} has the type {hint.__name__}, but it is given {describe(value)}")
+    return value
+
+
+def _generated_init(cls: type, fields: Sequence[str]) -> Any:
+    defaults = {name: getattr(cls, name) for name in fields if hasattr(cls, name)}
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = defaults | dict(zip(fields, args)) | kwargs
+        if len(args) > len(fields) or kwargs.keys() & fields[: len(args)] or not given.keys() >= set(fields):
+            raise CompilationError(f"{cls.__name__} takes one argument for each of its fields: {', '.join(fields)}")
+        for name, value in given.items():
+            setattr(self, name, value)
+
+    __init__.generated = True  # type: ignore[attr-defined]
+    return __init__
+
+
+def _own_init(init: Any) -> Any:
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        context = active.get()
+        if context and isinstance(init, SourceFunction):
+            context.call(init, (self, *args), kwargs)
+            return
+        if context:
+            context.watch(init)
+        init(self, *args, **kwargs)
+
+    return __init__
+
+
+def aggregate(cls: type) -> Any:
+    """Makes a class usable in kernels. Its annotations are its fields, and its `@gluon.jit` functions its methods.
+
+    Without an `__init__`, it gets one that takes the fields in order. Instances cannot be changed once they are made.
+    """
+    annotations = {
+        name: hint
+        for base in reversed(cls.__mro__)
+        if base is not Aggregate
+        for name, hint in inspect.get_annotations(base).items()
+        if "ClassVar" not in str(hint)
+    }
+    init = translated(inspect.getattr_static(cls, "__init__"))
+    generate = init is object.__init__ or hasattr(init, "generated")
+    members = {
+        "_annotations": annotations,
+        "__init__": _generated_init(cls, list(annotations)) if generate else _own_init(init),
+        **{name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")},
+    }
+    return type(cls.__name__, (cls,) if issubclass(cls, Aggregate) else (cls, Aggregate), members)

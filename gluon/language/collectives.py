@@ -1,0 +1,287 @@
+"""Reductions, scans and other operations that combine elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gluon.core.dtypes import DType, bfloat16, float32, int1, int32, integer
+from gluon.core.errors import CompilationError
+from gluon.ir import ops
+from gluon.ir.declare import OpKind, Trait
+from gluon.ir.nodes import Block
+from gluon.ir.types import TensorType
+from gluon.language import arithmetic, expect, math, shapes
+from gluon.language.arithmetic import and_, compare, maximum, minimum, or_, where, xor
+from gluon.language.casts import convert, to_tensor
+from gluon.language.constants import Tuple
+from gluon.language.context import builder, current, emit
+from gluon.language.memory import fitted, mask_operand
+from gluon.language.values import method, tensor
+from gluon.layouts import BlockedLayout, gf2
+
+_MEETS_OTHERS = Trait.BARRIER | Trait.ALLOCATES | Trait.ELECTED | Trait.ISOLATED
+
+
+def _scalar_region(fn: Any, dtypes: Sequence[DType], end: OpKind) -> tuple[Block, list[DType]]:
+    """The body of `fn` on scalars, and the dtypes that it returns."""
+    block = Block(dtype.signless for dtype in dtypes)
+    with builder().inside(block):
+        returned = current().call(fn, list(map(tensor, block.args, dtypes)))
+        if returned is None:
+            raise CompilationError(f"the function {fn.__name__} must return a value")
+        results = [to_tensor(x) for x in (returned if isinstance(returned, tuple) else [returned])]
+        for op in block.walk():
+            if op.kind.traits & _MEETS_OTHERS or any(isinstance(x.type, TensorType) for x in op.results):
+                raise CompilationError(
+                    f"{op.kind.called} is not allowed here: this function runs on scalars, in each thread by itself",
+                    location=op.location,
+                )
+        emit(end, [x.handle for x in results])
+    return block, [x.dtype for x in results]
+
+
+def _inputs(input: Any, user: str) -> list[tensor]:
+    values = input if isinstance(input, (list, tuple)) else [input]
+    if not values:
+        raise CompilationError(f"{user} needs at least one tensor")
+    return [expect.tile(x, f"the input of {user}") for x in values]
+
+
+def _combine(kind: OpKind, end: OpKind, inputs: list[tensor], fn: Any, **attrs: Any) -> list[tensor]:
+    dtypes = [x.dtype for x in inputs]
+    region, returned = _scalar_region(fn, dtypes * 2, end)
+    if [dtype.signless for dtype in returned] != [dtype.signless for dtype in dtypes]:
+        raise CompilationError(
+            f"the combining function must return one value for each input, of the dtypes {dtypes}, not {returned}"
+        )
+    return list(map(tensor, emit(kind, [x.handle for x in inputs], regions=[region], **attrs), dtypes))
+
+
+def _like(input: Any, results: list[tensor]) -> Any:
+    return Tuple(results) if isinstance(input, (list, tuple)) else results[0]
+
+
+@method
+def reduce(input: Any, axis: int | None, combine_fn: Any, keep_dims: bool = False) -> Any:
+    """Folds a tensor, or a tuple of them, along `axis`, or along all if that is None.
+
+    `combine_fn(a0, a1, ..., b0, b1, ...)` must be associative and commutative.
+    """
+    inputs = _inputs(input, "a reduction")
+    type = inputs[0].handle.type
+    if axis is not None:
+        axes = [expect.axis(axis, type.rank)]
+    elif type.layout.is_resolved and all(map(gf2.is_power_of_two, type.shape)):
+        inputs, axes = [shapes.ravel(x) for x in inputs], [0]
+    else:
+        axes = list(range(type.rank))
+    for dim in reversed(axes):
+        inputs = _combine(ops.reduce, ops.reduce_return, inputs, combine_fn, axis=dim)
+    if expect.flag(keep_dims, "`keep_dims`"):
+        inputs = [
+            shapes.expand_dims(x, axes) if x.shape else shapes.full([1] * type.rank, x, x.dtype, type.layout)
+            for x in inputs
+        ]
+    return _like(input, inputs)
+
+
+@method
+def associative_scan(input: Any, axis: int, combine_fn: Any, reverse: bool = False) -> Any:
+    """The inclusive scan of a tensor, or a tuple of them. `combine_fn` must be associative."""
+    inputs = _inputs(input, "a scan")
+    axis, reverse = expect.axis(axis, len(inputs[0].shape)), expect.flag(reverse, "`reverse`")
+    return _like(input, _combine(ops.scan, ops.scan_return, inputs, combine_fn, axis=axis, reverse=reverse))
+
+
+def _add(a: tensor, b: tensor) -> tensor:
+    return arithmetic.add(a, b, sanitize_overflow=False)
+
+
+def _mul(a: tensor, b: tensor) -> tensor:
+    return arithmetic.mul(a, b, sanitize_overflow=False)
+
+
+def _summand(input: Any, dtype: Any, user: str) -> tensor:
+    x = expect.tile(input, f"the input of {user}")
+    if dtype is not None:
+        return convert(x, expect.dtype(dtype))
+    narrow = x.dtype.is_int() and x.dtype.primitive_bitwidth < 32
+    return convert(x, integer(32, x.dtype.is_int_signed())) if narrow else x
+
+
+def _without_bfloat(input: Any, user: str) -> tensor:
+    x = expect.tile(input, f"the input of {user}")
+    return convert(x, float32) if x.dtype is bfloat16 else x
+
+
+@method
+def sum(input: tensor, axis: int | None = None, keep_dims: bool = False, dtype: DType | None = None) -> tensor:
+    """Integers narrower than 32 bits are widened first; floats are summed in their own dtype, or in `dtype`."""
+    return reduce(_summand(input, dtype, "sum"), axis, _add, keep_dims)
+
+
+@method
+def cumsum(input: tensor, axis: int = 0, reverse: bool = False, dtype: DType | None = None) -> tensor:
+    return associative_scan(_summand(_without_bfloat(input, "cumsum"), dtype, "cumsum"), axis, _add, reverse)
+
+
+@method
+def cumprod(input: tensor, axis: int = 0, reverse: bool = False) -> tensor:
+    return associative_scan(_without_bfloat(input, "cumprod"), axis, _mul, reverse)
+
+
+@method
+def xor_sum(input: tensor, axis: int | None = None, keep_dims: bool = False) -> tensor:
+    return reduce(input, axis, xor, keep_dims)
+
+
+@method
+def reduce_or(input: tensor, axis: int | None, keep_dims: bool = False) -> tensor:
+    return reduce(input, axis, or_, keep_dims)
+
+
+def _with_index(input: tensor, axis: int | None, relation: str, keep_dims: bool) -> Tuple:
+    """The best value and its first position. NaN loses to any number, as it does without indices."""
+
+    def better(a: tensor, i: tensor, b: tensor, j: tensor) -> tuple[tensor, tensor]:
+        wins, tie = compare(relation, a, b), compare("eq", a, b)
+        if a.dtype.is_floating():
+            a_nan, b_nan = compare("ne", a, a), compare("ne", b, b)
+            wins, tie = or_(wins, and_(b_nan, ~a_nan)), or_(tie, and_(a_nan, b_nan))
+        first = or_(wins, and_(tie, compare("lt", i, j)))
+        return where(first, a, b), where(first, i, j)
+
+    x = _without_bfloat(input, "a reduction")
+    dims = range(len(x.shape)) if axis is None else [expect.axis(axis, len(x.shape))]
+    index = shapes.positions(x, dims[0])
+    for dim in dims[1:]:
+        index = _add(arithmetic.mul(index, x.shape[dim]), shapes.positions(x, dim))
+    return reduce((x, index), axis, better, keep_dims)
+
+
+def _extremum(input: Any, axis: Any, indices: bool, keep_dims: bool, relation: str, pick: Callable[..., tensor]) -> Any:
+    if expect.flag(indices, "`return_indices`"):
+        return _with_index(input, axis, relation, keep_dims)
+    x = expect.tile(input, "the input of a reduction")
+    if x.dtype.primitive_bitwidth < 32:
+        x = convert(x, float32 if x.dtype.is_floating() else int32)
+    return reduce(x, axis, pick, keep_dims)
+
+
+@method
+def max(
+    input: tensor,
+    axis: int | None = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    """Dtypes narrower than 32 bits are widened first. Ties always go to the lowest index."""
+    return _extremum(input, axis, return_indices, keep_dims, "gt", maximum)
+
+
+@method
+def min(
+    input: tensor,
+    axis: int | None = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    """Dtypes narrower than 32 bits are widened first. Ties always go to the lowest index."""
+    return _extremum(input, axis, return_indices, keep_dims, "lt", minimum)
+
+
+@method
+def argmax(input: tensor, axis: int | None = None, tie_break_left: bool = True, keep_dims: bool = False) -> tensor:
+    return _with_index(input, axis, "gt", keep_dims)[1]
+
+
+@method
+def argmin(input: tensor, axis: int | None = None, tie_break_left: bool = True, keep_dims: bool = False) -> tensor:
+    return _with_index(input, axis, "lt", keep_dims)[1]
+
+
+@method
+def softmax(x: tensor, dim: int | None = None, keep_dims: bool = False, ieee_rounding: bool = False) -> tensor:
+    """Along `dim`, which is 0 by default."""
+    dim = 0 if dim is None else dim
+    weights = math.exp(arithmetic.sub(x, max(x, dim, keep_dims=True)))
+    return math.fdiv(weights, sum(weights, dim, keep_dims=True), ieee_rounding)
+
+
+@method
+def gather(src: tensor, index: tensor, axis: int) -> tensor:
+    """`src` at the positions `index` along `axis`. The result has the shape and layout of `index`."""
+    src, index = expect.tile(src, "the source of gather"), expect.tile(index, "the index of gather")
+    if index.dtype.is_int() and index.dtype.primitive_bitwidth < 32:
+        index = convert(index, int32)
+    return tensor(emit(ops.gather, src.handle, index.handle, axis=expect.axis(axis, len(src.shape))), src.dtype)
+
+
+@method
+def flip(x: tensor, dim: int | None = None) -> tensor:
+    """Reverses one dimension, by default the last."""
+    dim = expect.axis(-1 if dim is None else dim, len(expect.tile(x, "the input of flip").shape))
+    return gather(x, arithmetic.sub(x.shape[dim] - 1, shapes.positions(x, dim)), dim)
+
+
+@method
+def sort(x: tensor, dim: int | None = None, descending: bool = False) -> tensor:
+    """A bitonic sort along one dimension, by default the last."""
+    dim = expect.axis(-1 if dim is None else dim, len(expect.tile(x, "the input of sort").shape))
+    if not gf2.is_power_of_two(x.shape[dim]):
+        raise CompilationError(f"sort needs an extent that is a power of two, not {x.shape[dim]}")
+    at = shapes.positions(x, dim)
+    before = "gt" if expect.flag(descending, "`descending`") else "lt"
+    for run in range(1, gf2.log2(x.shape[dim]) + 1):
+        for bit in reversed(range(run)):
+            other = gather(x, xor(at, 1 << bit), dim)
+            takes_later = convert(and_(xor(at >> bit, at >> run), 1), int1)
+            x = where(where(takes_later, compare(before, x, other), compare(before, other, x)), other, x)
+    return x
+
+
+@method
+def histogram(input: tensor, num_bins: int, mask: Any = None, layout: Any = None) -> tensor:
+    """Counts how often each of the values 0 to `num_bins - 1` occurs."""
+    x, mask = expect.tile(input, "the input of histogram"), mask_operand(mask)
+    if x.dtype.is_int() and x.dtype.primitive_bitwidth < 32:
+        x = convert(x, int32)
+    result = TensorType(int32, (expect.integer(num_bins, "`num_bins`"),), expect.register_layout(layout))
+    counted = fitted(mask, int1, shapes.common_tile((x, mask)))
+    return tensor(emit(ops.histogram, x.handle, counted, result=result), int32)
+
+
+def map_elementwise(scalar_fn: Any, *args: Any, pack: int = 1) -> Any:
+    """Calls a function on scalars for every `pack` elements, so that it may branch on their values."""
+    pack = expect.integer(pack, "`pack`")
+    if not args or not gf2.is_power_of_two(pack):
+        raise CompilationError("map_elementwise needs at least one tensor, and a `pack` that is a power of two")
+    inputs = shapes.aligned(args)
+    region, dtypes = _scalar_region(scalar_fn, [x.dtype for x in inputs for _ in range(pack)], ops.map_return)
+    handles = emit(ops.map_elementwise, [x.handle for x in inputs], pack=pack, regions=[region])
+    results = Tuple(map(tensor, handles, dtypes[::pack]))
+    return results[0] if len(results) == 1 else results
+
+
+def matmul_operands(user: str, a: Any, b: Any, acc: Any) -> tuple[tensor, tensor, tensor]:
+    """The three tiles of a product in registers."""
+    a, b, acc = (expect.tile(x, f"{name} of {user}") for name, x in (("A", a), ("B", b), ("the accumulator", acc)))
+    check_signed(user, a, b)
+    return a, b, acc
+
+
+def check_signed(user: str, *operands: Any) -> None:
+    for x in operands:
+        if x.dtype.is_int_unsigned():
+            raise CompilationError(f"{user} does not support the dtype {x.dtype}: its integers are signed")
+
+
+def dot_fma(a: tensor, b: tensor, acc: tensor) -> tensor:
+    """`a @ b + acc` by plain multiply-adds. The operands have DotOperandLayouts of the accumulator's BlockedLayout."""
+    a, b, acc = matmul_operands("dot_fma", a, b, acc)
+    if not isinstance(acc.handle.type.layout, BlockedLayout):
+        raise CompilationError(f"the accumulator of dot_fma needs a BlockedLayout, not {acc.handle.type.layout}")
+    return tensor(emit(ops.dot, a.handle, b.handle, acc.handle), acc.dtype)

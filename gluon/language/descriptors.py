@@ -1,0 +1,106 @@
+"""Tensor descriptors, through which a copy engine moves blocks of an array."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gluon.core.dtypes import DType, int32, int64
+from gluon.core.errors import CompilationError
+from gluon.ir import ops
+from gluon.ir.nodes import Value
+from gluon.ir.types import DescriptorType
+from gluon.language import casts, expect
+from gluon.language.constants import Tuple
+from gluon.language.context import emit
+from gluon.language.memory import pointee
+from gluon.language.values import base_value, block_type, known_value, tensor
+
+
+@dataclass(frozen=True)
+class tensor_descriptor_type:
+    block_type: block_type
+    layout: Any
+
+
+class tensor_descriptor(base_value):
+    """`shape` and `strides` are those of the whole array, as run-time scalars."""
+
+    __slots__ = ("handle", "shape", "strides")
+    _mend = "a tensor descriptor moves blocks between global and shared memory, as in tma.async_load"
+
+    def __init__(self, handle: Value, shape: Tuple, strides: Tuple) -> None:
+        self.handle = handle
+        self.shape = shape
+        self.strides = strides
+
+    def _parts(self) -> Sequence[Any]:
+        return self.handle, self.shape, self.strides
+
+    def _describe(self) -> str:
+        return f"a {self.handle.type}"
+
+    def __repr__(self) -> str:
+        return f"tensor_descriptor<{self.dtype}{self.block_shape}, {self.layout}>"
+
+    @property
+    def dtype(self) -> DType:
+        return self.handle.type.dtype
+
+    @property
+    def block_shape(self) -> Tuple:
+        return Tuple(self.handle.type.shape)
+
+    @property
+    def layout(self) -> Any:
+        return self.handle.type.layout
+
+    @property
+    def block_type(self) -> block_type:
+        return block_type(self.dtype, self.block_shape)
+
+    @property
+    def nbytes_per_cta(self) -> int:
+        """The bytes of a block that land in one CTA."""
+        splits = sum(map(bool, self.layout.linear(self.block_shape)["block"]))
+        return self.block_type.nbytes >> splits
+
+    @property
+    def type(self) -> tensor_descriptor_type:
+        return tensor_descriptor_type(self.block_type, self.layout)
+
+
+def descriptor(value: Any) -> tensor_descriptor:
+    return expect.instance(value, tensor_descriptor, "the first argument", "a tensor descriptor")
+
+
+def coordinates(coord: Any) -> list[Value]:
+    return [casts.index(each, "a coordinate") for each in expect.sequence(coord, "the coordinates")]
+
+
+def make_tensor_descriptor(
+    base: tensor,
+    shape: Sequence[Any],
+    strides: Sequence[Any],
+    block_shape: Sequence[int],
+    layout: Any,
+    padding_option: str = "zero",
+) -> tensor_descriptor:
+    """A descriptor of the array at `base`. Strides count elements, and the last must be 1."""
+    dtype = pointee(base, "make_tensor_descriptor")
+    shape, strides = expect.sequence(shape, "the shape"), expect.sequence(strides, "the strides")
+    last = known_value(strides[-1]) if strides else 1
+    if not isinstance(last, tensor) and last != 1:
+        raise CompilationError(f"the last stride of a tensor descriptor must be 1, not {last}")
+    extents = [
+        casts.convert(casts.operand(x), int32).handle
+        if isinstance(x, tensor) and x.dtype.is_int()
+        else casts.index(x, "an extent")
+        for x in shape
+    ]
+    steps = [casts.index(x, "a stride", int64) for x in strides]
+    result = DescriptorType(dtype, expect.integers(block_shape, "the block shape"), expect.shared_layout(layout))
+    padding = expect.string(padding_option, "`padding_option`")
+    handle = emit(ops.make_tensor_descriptor, base.handle, extents, steps, padding=padding, result=result)
+    return tensor_descriptor(handle, Tuple(tensor(x, int32) for x in extents), Tuple(tensor(x, int64) for x in steps))

@@ -1,0 +1,120 @@
+"""Elementwise functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from gluon.core.dtypes import DType, float8e4b15, float32, float64, int8, int32, int64, uint32, uint64
+from gluon.core.errors import CompilationError
+from gluon.ir import ops
+from gluon.ir.declare import OpKind
+from gluon.ir.types import like
+from gluon.language import expect
+from gluon.language.arithmetic import add, dtype_of, elementwise, promoted, truediv
+from gluon.language.casts import operand, to_tensor
+from gluon.language.constants import Tuple
+from gluon.language.context import emit
+from gluon.language.shapes import aligned, common_tile
+from gluon.language.values import method, tensor
+
+
+def _apply(name: str, kind: OpKind, allowed: Sequence[DType], *values: Any) -> tensor:
+    operands = [operand(value) for value in values]
+    dtype = reduce(promoted, map(dtype_of, operands))
+    if dtype not in allowed:
+        raise CompilationError(
+            f"{name} takes the dtype {' or '.join(map(str, allowed))}, not {dtype}",
+            f"convert the operand, as in x.to(gl.{'float32' if allowed[0].is_floating() else allowed[0]})",
+        )
+    return elementwise(kind, dtype, *operands)
+
+
+def _unary(name: str, kind: OpKind, allowed: Sequence[DType] = (float32, float64)) -> Callable[[Any], tensor]:
+    def function(x: Any) -> tensor:
+        return _apply(name, kind, allowed, x)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"{name} of each element, for {' and '.join(map(str, allowed))}."
+    return method(function)
+
+
+ceil, floor = _unary("ceil", ops.ceil), _unary("floor", ops.floor)
+exp, exp2 = _unary("exp", ops.exp), _unary("exp2", ops.exp2)
+log, log2 = _unary("log", ops.log), _unary("log2", ops.log2)
+sin, cos, erf = _unary("sin", ops.sin), _unary("cos", ops.cos), _unary("erf", ops.erf)
+sqrt, rsqrt = _unary("sqrt", ops.sqrt), _unary("rsqrt", ops.rsqrt)
+sqrt_rn = _unary("sqrt_rn", ops.precise_sqrt, (float32,))
+
+
+@method
+def abs(x: Any) -> tensor:
+    x = to_tensor(x)
+    dtype = promoted(x.dtype, x.dtype)
+    if dtype is float8e4b15:
+        return elementwise(ops.andi, int8, tensor(x.handle, int8), 0x7F, gives=dtype)
+    return x if dtype.is_int_unsigned() else elementwise(ops.absf if dtype.is_floating() else ops.absi, dtype, x)
+
+
+tensor.__abs__ = abs  # type: ignore[attr-defined]
+
+
+@method
+def sigmoid(x: Any) -> tensor:
+    return truediv(1, add(1, exp(-x)))
+
+
+def _floats(name: str, kind: OpKind, *values: Any) -> tensor:
+    operands = [operand(value) for value in values]
+    dtype = reduce(promoted, map(dtype_of, operands))
+    if not dtype.is_standard_floating():
+        raise CompilationError(
+            f"{name} takes floats of 16 bits or more, not {dtype}", "convert the operands with .to()"
+        )
+    return elementwise(kind, dtype, *operands)
+
+
+def fma(x: Any, y: Any, z: Any) -> tensor:
+    """`x * y + z`, rounded once."""
+    return _floats("fma", ops.fma, x, y, z)
+
+
+def fdiv(x: Any, y: Any, ieee_rounding: bool = False) -> tensor:
+    """Fast division, in the operands' own dtype."""
+    precise = (
+        expect.flag(ieee_rounding, "`ieee_rounding`")
+        and promoted(dtype_of(operand(x)), dtype_of(operand(y))) is float32
+    )
+    return _floats("fdiv", ops.precise_divf if precise else ops.divf, x, y)
+
+
+def div_rn(x: Any, y: Any) -> tensor:
+    """Division that is correctly rounded."""
+    return _apply("div_rn", ops.precise_divf, (float32,), x, y)
+
+
+def umulhi(x: Any, y: Any) -> tensor:
+    """The high half of the unsigned product."""
+    return _apply("umulhi", ops.mulhiui, (uint32, int32, uint64, int64), x, y)
+
+
+def inline_asm_elementwise(
+    asm: str, constraints: str, args: Sequence[Any], dtype: DType | Sequence[DType], is_pure: bool, pack: int
+) -> Any:
+    """Runs assembly on `pack` elements of each argument at a time. With a list of dtypes it gives a tuple."""
+    many = isinstance(dtype, (list, tuple))
+    dtypes = [expect.dtype(each) for each in (dtype if isinstance(dtype, (list, tuple)) else [dtype])]
+    operands = aligned(expect.sequence(args, "`args`"))
+    shaped = common_tile(operands)
+    results = emit(
+        ops.inline_asm,
+        [x.handle for x in operands],
+        asm=expect.string(asm, "the assembly"),
+        constraints=expect.string(constraints, "the constraints"),
+        pure=expect.flag(is_pure, "`is_pure`"),
+        pack=expect.integer(pack, "`pack`"),
+        result=[like(shaped or int32, each.signless) for each in dtypes],
+    )
+    tensors = Tuple(map(tensor, results, dtypes))
+    return tensors if many else tensors[0]

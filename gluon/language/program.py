@@ -1,0 +1,118 @@
+"""What a program knows of itself, its hints to the compiler, and debugging."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gluon.core.dtypes import int1, int32
+from gluon.core.errors import CompilationError
+from gluon.ir import ops
+from gluon.language import expect
+from gluon.language.arithmetic import add, logical_not, or_
+from gluon.language.casts import condition, convert, operand, to_tensor
+from gluon.language.context import current, emit
+from gluon.language.values import describe, known_value, not_constant, tensor
+
+
+def program_id(axis: int) -> tensor:
+    return tensor(emit(ops.program_id, axis=expect.integer(axis, "the grid's axis")), int32)
+
+
+def num_programs(axis: int) -> tensor:
+    return tensor(emit(ops.num_programs, axis=expect.integer(axis, "the grid's axis")), int32)
+
+
+def num_warps() -> int:
+    """The warps of the kernel, or of the partition that asks."""
+    return current().builder.site.num_warps
+
+
+def num_ctas() -> int:
+    return current().builder.site.num_ctas
+
+
+def warp_size() -> int:
+    """The threads in a warp of the target: 32 or 64."""
+    return current().builder.site.target.warp_size
+
+
+def target() -> Any:
+    """The chip that the kernel is being compiled for, with `.name`, `.vendor` and `.features`."""
+    return current().builder.site.target
+
+
+def _hint(name: str, tag: str, input: Any, values: Any) -> Any:
+    x = operand(input)
+    numbers = expect.spread([values], f"the values of {name}")
+    if not isinstance(x, tensor):
+        return x
+    if len(numbers) != max(len(x.shape), 1) or min(numbers) < 1:
+        raise CompilationError(
+            f"{name} needs one positive value for each dimension of {describe(x)}, not {list(numbers)}"
+        )
+    numbers = tuple(number & -number for number in numbers)  # the analysis only knows powers of two
+    function = current().function
+    if x.handle in function.body.args:
+        function.arg_tags.setdefault(x.handle, {})[tag] = numbers[0] if len(numbers) == 1 else numbers
+        return x
+    if x.handle.op is None or len(x.handle.op.results) > 1 or x.handle.op.regions:
+        if x.dtype.is_floating():
+            return x
+        x = add(x, False, sanitize_overflow=False)  # an operation of its own to carry the tag
+    op = x.handle.op
+    assert op is not None
+    op.tags = {**(op.tags or {}), tag: numbers}
+    return x
+
+
+def multiple_of(input: Any, values: Any) -> Any:
+    """Promises that each run of consecutive values starts at a multiple of `values`; for pointers, in bytes."""
+    return _hint("multiple_of", "tt.divisibility", input, values)
+
+
+def max_contiguous(input: Any, values: Any) -> Any:
+    """Promises that the elements count up by one in aligned runs of `values`."""
+    return _hint("max_contiguous", "tt.contiguity", input, values)
+
+
+def max_constancy(input: Any, values: Any) -> Any:
+    """Promises that the elements are equal in aligned runs of `values`."""
+    return _hint("max_constancy", "tt.constancy", input, values)
+
+
+def assume(cond: Any) -> None:
+    """Promises that a scalar condition holds."""
+    emit(ops.assume, condition(cond, "the condition of assume").handle)
+
+
+def static_assert(cond: Any, msg: str = "") -> None:
+    cond = known_value(cond)
+    if isinstance(cond, tensor):
+        raise not_constant("the condition of static_assert", cond)
+    if not cond:
+        raise CompilationError(f"static assertion failed: {msg}" if msg else "static assertion failed")
+
+
+def static_print(*values: Any, sep: str = " ", end: str = "\n", file: Any = None, flush: bool = False) -> None:
+    """Prints while the kernel compiles; of a run-time value, its type."""
+    print(*values, sep=sep, end=end, file=file, flush=flush)
+
+
+def device_assert(cond: Any, msg: str = "", mask: Any = None) -> None:
+    """Stops the kernel where `cond` is false and `mask` true. Only with the option `debug=True`."""
+    cond, msg = operand(cond), expect.string(msg, "the message")
+    if current().options.debug:
+        holds = convert(cond, int1)
+        emit(ops.assert_, (holds if mask is None else or_(holds, logical_not(to_tensor(mask)))).handle, message=msg)
+
+
+def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
+    """Prints each element from the thread that holds it."""
+    prefix = expect.instance(prefix, str, "the first argument of a print", "a string", 'write print("x", x)')
+    values = [to_tensor(arg) for arg in args]
+    if values:
+        prefix = prefix.removesuffix(" ").removesuffix(":") + ": "
+    if len(prefix) > 2 and not prefix.startswith(" "):
+        prefix = " " + prefix
+    signed = tuple(int(x.dtype.is_int_signed()) for x in values)
+    emit(ops.print_, [x.handle for x in values], prefix=prefix, hex=expect.flag(hex, "`hex`"), signed=signed)

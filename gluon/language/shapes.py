@@ -1,0 +1,275 @@
+"""Making tiles, and changing their shape or layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from gluon.core.dtypes import DType, int32
+from gluon.core.errors import CompilationError
+from gluon.ir import ops
+from gluon.ir.declare import OpKind
+from gluon.ir.ops.rules import check_order, check_same_layout
+from gluon.ir.types import TensorType, like
+from gluon.language import expect
+from gluon.language.casts import Number, constant, convert, operand, to_tensor
+from gluon.language.constants import Tuple
+from gluon.language.context import builder, emit
+from gluon.language.values import describe, method, tensor
+from gluon.layouts import AutoLayout, DistributedLayout, SliceLayout, gf2, infer
+
+
+def _reform(kind: OpKind, x: tensor, shape: Sequence[int], layout: DistributedLayout, **attrs: Any) -> tensor:
+    return tensor(emit(kind, x.handle, result=TensorType(x.dtype.signless, tuple(shape), layout), **attrs), x.dtype)
+
+
+def arange(start: int, end: int, layout: Any = None) -> tensor:
+    """The int32 values from `start` up to `end`."""
+    start, end = expect.integer(start, "the start of arange"), expect.integer(end, "the end of arange")
+    result = TensorType(int32, (end - start,), expect.register_layout(layout))
+    return tensor(emit(ops.make_range, start=start, end=end, result=result), int32)
+
+
+def full(shape: Sequence[int], value: Any, dtype: DType, layout: Any = None) -> tensor:
+    """A tile with one value, a constant or a scalar, in every element."""
+    shape, dtype, x = expect.integers(shape, "the shape"), expect.dtype(dtype), operand(value)
+    if isinstance(x, tensor) and x.shape:
+        if x.numel != 1:
+            raise CompilationError(f"the value of full must be a scalar, not {describe(x)}")
+        x = item(x)
+    if not shape:
+        return convert(x, dtype)
+    return stretch(x, dtype, TensorType(dtype.signless, shape, expect.register_layout(layout)))
+
+
+def zeros(shape: Sequence[int], dtype: DType, layout: Any = None) -> tensor:
+    return full(shape, 0, dtype, layout)
+
+
+def full_like(input: Any, value: Any, shape: Any = None, dtype: Any = None, layout: Any = None) -> tensor:
+    """`full`, with the shape, dtype and layout of `input` unless they are given."""
+    x = to_tensor(input)
+    if layout is None and x.shape:
+        layout = x.handle.type.layout
+    return full(x.shape if shape is None else shape, value, x.dtype if dtype is None else dtype, layout)
+
+
+def zeros_like(input: Any, shape: Any = None, dtype: Any = None, layout: Any = None) -> tensor:
+    return full_like(input, 0, shape, dtype, layout)
+
+
+def common_tile(values: Sequence[Any]) -> TensorType | None:
+    """The shape and layout that the tensors among `values` broadcast to, or None if all are scalars."""
+    types = [x.handle.type for x in values if isinstance(x, tensor) and isinstance(x.handle.type, TensorType)]
+    if not types:
+        return None
+    shape = types[0].shape
+    for other in types[1:]:
+        if other.shape == shape:
+            continue
+        if other.rank != len(shape):
+            raise CompilationError(
+                f"cannot broadcast the shapes {list(shape)} and {list(other.shape)}: their ranks differ",
+                "add the missing dimension, as in x[:, None] or x[None, :]",
+            )
+        if any(a != b and 1 not in (a, b) for a, b in zip(shape, other.shape)):
+            raise CompilationError(
+                f"cannot broadcast the shapes {list(shape)} and {list(other.shape)}: they do not match"
+            )
+        shape = tuple(map(max, shape, other.shape))
+    best = max(types, key=lambda type: (type.layout.is_resolved, type.shape == shape))
+    return best if best.shape == shape else TensorType(best.dtype, shape, best.layout)
+
+
+def stretch(x: tensor | Number, dtype: DType, tile: TensorType | None) -> tensor:
+    """`x` as `dtype`, broadcast to the shape of `tile`. A tensor takes the tile's layout only where that is free."""
+    if not isinstance(x, tensor):
+        return constant(x, dtype, tile)
+    x = convert(x, dtype)
+    type = x.handle.type
+    if tile is None:
+        return x
+    if not isinstance(type, TensorType):
+        return tensor(emit(ops.splat, x.handle, result=like(tile, type)), dtype)
+    if type.shape == tile.shape:
+        return x
+    x = tensor(builder().respell(x.handle, tile.layout), dtype)
+    return _reform(ops.broadcast, x, tile.shape, infer.broadcast(x.handle.type.layout, type.shape, tile.shape))
+
+
+def aligned(values: Sequence[Any]) -> list[tensor]:
+    """The values as tensors of one shape, each with its own dtype."""
+    tensors = [to_tensor(value) for value in values]
+    tile = common_tile(tensors)
+    return [stretch(x, x.dtype, tile) for x in tensors]
+
+
+def broadcast(input: Any, other: Any) -> Tuple:
+    """Both values with one shape and layout."""
+    pair = aligned((input, other))
+    unified = builder().unify([x.handle for x in pair])
+    check_same_layout([handle.type for handle in unified if isinstance(handle.type, TensorType)])
+    return Tuple(tensor(handle, x.dtype) for handle, x in zip(unified, pair))
+
+
+@method
+def broadcast_to(input: Any, *shape: Any) -> tensor:
+    x, extents = to_tensor(input), expect.spread(shape, "the shape")
+    if not x.shape:
+        return full(extents, x, x.dtype)
+    return stretch(x, x.dtype, TensorType(x.dtype, extents, x.handle.type.layout))
+
+
+@method
+def expand_dims(input: tensor, axis: int | Sequence[int]) -> tensor:
+    """Inserts dimensions of extent 1. Each undoes one SliceLayout."""
+    x = expect.tile(input, "what gets a new dimension")
+    given = axis if isinstance(axis, (list, tuple)) else [axis]
+    axes = sorted(expect.axis(dim, len(x.shape) + len(given)) for dim in given)
+    if len(set(axes)) != len(axes):
+        raise CompilationError(f"the axes {list(given)} of expand_dims repeat")
+    for dim in axes:
+        type = x.handle.type
+        layout = infer.expanded(type.layout, type.shape, dim)
+        x = _reform(ops.expand_dims, x, (*type.shape[:dim], 1, *type.shape[dim:]), layout, axis=dim)
+    return x
+
+
+@method
+def __getitem__(self: tensor, index: Any) -> tensor:
+    items = list(index) if isinstance(index, tuple) else [index]
+    for entry in items:
+        whole = isinstance(entry, slice) and entry.start is entry.stop is entry.step is None
+        if not (whole or entry is None or entry is ...):
+            raise CompilationError(
+                "indexing or slicing a tensor is not supported: its elements are spread over threads, and only `:` "
+                "and `None` may stand in the brackets",
+                "use gl.gather, gl.split or a masked reduction, or slice a shared-memory buffer",
+            )
+    spare = len(self.shape) - sum(isinstance(entry, slice) for entry in items)
+    if spare < 0:
+        raise CompilationError(f"too many indices for a tensor of rank {len(self.shape)}")
+    if ... in items:
+        items[items.index(...) : items.index(...) + 1] = [slice(None)] * spare
+    axes = [dim for dim, entry in enumerate(items) if entry is None]
+    return expand_dims(self, axes) if axes else self
+
+
+@method
+def item(self: tensor) -> tensor:
+    """The only element, as a scalar."""
+    return tensor(emit(ops.unsplat, self.handle), self.dtype) if self.shape else self
+
+
+@method
+def reshape(input: tensor, *shape: Any, can_reorder: bool = False) -> tensor:
+    """The same elements in row-major order. None moves to another thread, so `can_reorder` has nothing to gain."""
+    x, extents = expect.tile(input, "the input of reshape"), expect.spread(shape, "the shape")
+    type = x.handle.type
+    if extents == type.shape:
+        return x
+    if not extents:
+        return item(x)
+    return _reform(ops.reshape, x, extents, infer.reshaped(type.layout, type.shape, extents))
+
+
+@method
+def view(input: tensor, *shape: Any) -> tensor:
+    return reshape(input, *shape)
+
+
+@method
+def ravel(x: tensor, can_reorder: bool = False) -> tensor:
+    return reshape(x, prod(expect.tile(x, "the input of ravel").shape))
+
+
+@method
+def permute(input: tensor, *dims: Any) -> tensor:
+    x, order = expect.tile(input, "the input of permute"), expect.spread(dims, "the order")
+    type = x.handle.type
+    check_order(order, type.rank)
+    layout = infer.permuted(type.layout, type.shape, order)
+    return _reform(ops.trans, x, [type.shape[dim] for dim in order], layout, order=order)
+
+
+@method
+def trans(input: tensor, *dims: Any) -> tensor:
+    """`permute`; by default it swaps the last two dimensions."""
+    rank = len(expect.tile(input, "the input of trans").shape)
+    if not dims and rank < 2:
+        raise CompilationError(f"a transpose needs rank 2 or more, not {describe(input)}")
+    return permute(input, *(dims or (*range(rank - 2), rank - 1, rank - 2)))
+
+
+tensor.T = property(trans)  # type: ignore[attr-defined]
+
+
+def join(a: tensor, b: tensor) -> tensor:
+    """Stacks two tiles along a new last dimension of extent 2."""
+    a, b = broadcast(a, b)
+    type = expect.tile(a, "an operand of join").handle.type
+    if a.dtype is not b.dtype:
+        raise CompilationError(f"the operands of join have different dtypes: {a.dtype} and {b.dtype}")
+    result = TensorType(type.dtype, (*type.shape, 2), infer.joined(type.layout, type.shape))
+    return tensor(emit(ops.join, a.handle, b.handle, result=result), a.dtype)
+
+
+@method
+def split(a: tensor) -> Tuple:
+    """The two halves of a last dimension of extent 2, which each thread must hold whole."""
+    type = expect.tile(a, "the input of split").handle.type
+    if type.shape == (2,):
+        return Tuple(map(item, split(reshape(a, 1, 2))))
+    half = TensorType(type.dtype, type.shape[:-1], infer.split(type.layout, type.shape))
+    return Tuple(tensor(handle, a.dtype) for handle in emit(ops.split, a.handle, result=[half, half]))
+
+
+def fp4_to_fp(src: tensor, elem_type: DType, axis: int) -> tensor:
+    """Unpacks the two e2m1 numbers of each byte along `axis`, to fp16 or bf16."""
+    type, dtype = expect.tile(src, "the input of fp4_to_fp").handle.type, expect.dtype(elem_type)
+    axis = expect.axis(axis, type.rank)
+    shape = tuple(extent * 2 if dim == axis else extent for dim, extent in enumerate(type.shape))
+    result = TensorType(dtype, shape, infer.fp4_unpacked(type.layout, type.shape, axis))
+    return tensor(emit(ops.fp4_to_fp, src.handle, axis=axis, result=result), dtype)
+
+
+def convert_layout(value: tensor, layout: Any, assert_trivial: bool = False) -> tensor:
+    """The same tile in another layout. With `assert_trivial`, it is an error if an element changes threads."""
+    type, layout = expect.tile(value, "the input of convert_layout").handle.type, expect.register_layout(layout)
+    result = (
+        value
+        if type.layout == layout and layout.is_resolved
+        else _reform(ops.convert_layout, value, type.shape, layout)
+    )
+    if expect.flag(assert_trivial, "`assert_trivial`") and not _stays_in_thread(type, result.handle.type):
+        raise CompilationError(
+            f"this conversion is not trivial: it moves elements between threads, from\n    {type.layout}\nto\n    {layout}",
+            "drop assert_trivial, or choose layouts that differ only in the order of their registers",
+        )
+    return result
+
+
+def _stays_in_thread(old: TensorType, new: TensorType) -> bool:
+    if not (old.layout.is_resolved and new.layout.is_resolved):
+        raise CompilationError("assert_trivial needs two concrete layouts, not an automatic one")
+    held = gf2.Basis(old.linear["register"])
+    threads = (zip(old.linear[name], new.linear[name]) for name in ("lane", "warp", "block"))
+    moves = [*new.linear["register"], *(a ^ b for pairs in threads for a, b in pairs)]
+    return all(not move or move in held for move in moves)
+
+
+def set_auto_layout(value: tensor, layout: Any) -> tensor:
+    """Chooses the layout of a tile with an AutoLayout, and so of all that it was computed from."""
+    type = expect.tile(value, "the input of set_auto_layout").handle.type
+    return _reform(ops.set_auto_layout, value, type.shape, expect.register_layout(layout))
+
+
+def positions(x: tensor, axis: int) -> tensor:
+    """For each element of `x`, its coordinate along `axis`."""
+    type = x.handle.type
+    others = [dim for dim in range(type.rank) if dim != axis]
+    layout = type.layout
+    for dim in reversed(others):
+        layout = SliceLayout(dim, layout) if layout.is_resolved else AutoLayout()
+    return stretch(expand_dims(arange(0, type.shape[axis], layout), others), int32, type)

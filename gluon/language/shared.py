@@ -1,0 +1,172 @@
+"""On-chip buffers and views of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, NoReturn, Self
+
+from gluon.core.dtypes import DType
+from gluon.core.errors import CompilationError
+from gluon.ir import ops
+from gluon.ir.declare import OpKind
+from gluon.ir.nodes import Value
+from gluon.ir.ops.rules import check_order
+from gluon.ir.types import SharedType, TensorType
+from gluon.language import casts, expect
+from gluon.language.constants import Tuple
+from gluon.language.context import emit
+from gluon.language.values import base_value, block_type, tensor
+from gluon.layouts import views
+
+
+@dataclass(frozen=True)
+class shared_memory_descriptor_type(block_type):
+    layout: Any
+    alloc_shape: Sequence[int]
+
+
+class memory_descriptor(base_value):
+    """What views of all kinds of on-chip memory have in common. `handle` has a `MemDescType`."""
+
+    __slots__ = ("dtype", "handle")
+    _mend = "read a buffer into registers with .load(layout), and write it with .store(tensor)"
+
+    def __init__(self, handle: Value, dtype: DType) -> None:
+        self.handle = handle
+        self.dtype = dtype
+
+    def _parts(self) -> Sequence[Any]:
+        return self.handle, self.dtype
+
+    def _describe(self) -> str:
+        return f"a descriptor of {replace(self.handle.type, dtype=self.dtype)}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}<{self.dtype}{self.shape}, {self.layout}>"
+
+    @property
+    def shape(self) -> Tuple:
+        return Tuple(self.handle.type.shape)
+
+    @property
+    def rank(self) -> int:
+        return self.handle.type.rank
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def layout(self) -> Any:
+        return self.handle.type.layout
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise CompilationError("subscripting a buffer is not supported", "use .index(i) or .slice(start, length, dim)")
+
+    def _view(
+        self, kind: OpKind, shape: Sequence[int], viewed: tuple[Any, Any], *operands: Value, **attrs: Any
+    ) -> Self:
+        result = replace(self.handle.type, shape=tuple(shape), layout=viewed[0], alloc_shape=tuple(viewed[1]))
+        return type(self)(emit(kind, self.handle, *operands, result=result, **attrs), self.dtype)
+
+    def _position(self, index: Any) -> Value:
+        """An index along the first dimension, checked if it is a constant."""
+        handle, number = casts.index(index, "the index"), index if not isinstance(index, tensor) else None
+        if number is not None and not 0 <= number < self.shape[0]:
+            raise CompilationError(f"the index {number} is out of range: the buffer has the shape {self.shape}")
+        return handle
+
+
+class shared_memory_descriptor(memory_descriptor):
+    """A buffer in shared memory, or a view of one. Views copy nothing."""
+
+    __slots__ = ()
+
+    @property
+    def type(self) -> shared_memory_descriptor_type:
+        return shared_memory_descriptor_type(self.dtype, self.shape, self.layout, self.handle.type.alloc_shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def load(self, layout: Any) -> tensor:
+        """Reads the whole view into registers."""
+        result = TensorType(self.dtype.signless, self.handle.type.shape, expect.register_layout(layout))
+        return tensor(emit(ops.local_load, self.handle, result=result), self.dtype)
+
+    def store(self, value: tensor) -> None:
+        emit(ops.local_store, stored(value, self.dtype), self.handle)
+
+    def index(self, index: Any) -> Self:
+        """One position along the first dimension, such as a stage or a row. `index` may be a run-time value."""
+        type = self.handle.type
+        viewed = views.indexed(type.layout, type.shape, type.alloc_shape)
+        return self._view(ops.memdesc_index, type.shape[1:], viewed, self._position(index))
+
+    def slice(self, start: int, length: int, dim: int = 0) -> Self:
+        type, dim = self.handle.type, expect.axis(dim, self.rank)
+        start, length = expect.integer(start, "the start of a slice"), expect.integer(length, "the length of a slice")
+        shape = [length if d == dim else extent for d, extent in enumerate(type.shape)]
+        offsets = tuple(start if d == dim else 0 for d in range(type.rank))
+        return self._view(ops.memdesc_subslice, shape, (type.layout, type.alloc_shape), offsets=offsets)
+
+    def permute(self, order: Sequence[int], *rest: int) -> Self:
+        type, order = self.handle.type, expect.spread((order, *rest), "the order")
+        check_order(order, type.rank)
+        viewed = views.permuted(type.layout, type.shape, type.alloc_shape, order)
+        return self._view(ops.memdesc_trans, [type.shape[dim] for dim in order], viewed, order=order)
+
+    def reshape(self, shape: Sequence[int], *rest: int) -> Self:
+        type, shape = self.handle.type, expect.spread((shape, *rest), "the shape")
+        return self._view(ops.memdesc_reshape, shape, views.reshaped(type.layout, type.shape, type.alloc_shape, shape))
+
+    def _reinterpret(self, dtype: Any = None, shape: Any = None, layout: Any = None) -> shared_memory_descriptor:
+        """The same bytes as another buffer."""
+        dtype = expect.dtype(self.dtype if dtype is None else dtype)
+        result = _buffer_type(dtype, self.shape if shape is None else shape, self.layout if layout is None else layout)
+        return shared_memory_descriptor(emit(ops.memdesc_reinterpret, self.handle, result=result), dtype)
+
+    reinterpret = _reinterpret
+
+    def _keep_alive(self) -> None:
+        """Keeps other buffers out of this one's bytes up to here."""
+        emit(ops.local_dealloc, self.handle)
+
+
+def buffer(value: Any, what: str) -> shared_memory_descriptor:
+    return expect.instance(value, shared_memory_descriptor, what, "a shared-memory descriptor")
+
+
+def stored(value: Any, dtype: DType) -> Value:
+    """A tile that goes into a buffer of `dtype`."""
+    x = expect.tile(value, "the stored value")
+    if x.dtype is not dtype:
+        raise CompilationError(
+            f"the tensor's dtype {x.dtype} differs from the buffer's {dtype}", "convert it with .to(buffer.dtype)"
+        )
+    return x.handle
+
+
+def _buffer_type(dtype: DType, shape: Any, layout: Any) -> SharedType:
+    shape = expect.integers(shape, "the shape")
+    return SharedType(dtype.signless, shape, expect.shared_layout(layout), shape)
+
+
+def allocate_shared_memory(
+    element_ty: DType, shape: Sequence[int], layout: Any, value: Any = None
+) -> shared_memory_descriptor:
+    """A new buffer, which lives until its last use. Dimensions before those of the layout count stages."""
+    dtype = expect.dtype(element_ty)
+    initial = None if value is None else stored(value, dtype)
+    return shared_memory_descriptor(emit(ops.local_alloc, initial, result=_buffer_type(dtype, shape, layout)), dtype)
+
+
+def thread_barrier() -> None:
+    """Waits for all threads of the partition."""
+    emit(ops.barrier)
+
+
+barrier = thread_barrier
