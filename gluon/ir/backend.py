@@ -12,6 +12,8 @@ from gluon.core.errors import CompilationError
 from gluon.layouts import gf2
 
 if TYPE_CHECKING:
+    from gluon.ir.channels import Channels
+    from gluon.ir.declare import OpKind
     from gluon.ir.nodes import Module, Op
     from gluon_runtime.program import Program
 
@@ -103,6 +105,15 @@ class Backend(ABC):
         options = self.options_class(**given)
         options.check(self.target)
         return options
+
+    @property
+    def async_fence(self) -> OpKind | None:
+        """The fence that must part the threads' accesses to a buffer from an asynchronous unit's write to it."""
+        return None
+
+    def channels(self) -> Channels | None:
+        """How the agents of a pipeline hand buffers to one another, if the target can run them at once."""
+        return None
 
     @abstractmethod
     def fingerprint(self, options: Options) -> str:

@@ -1,27 +1,22 @@
-"""Inserts the barriers that keep the threads of a partition in step. docs/barriers.md states the rules.
-
-Each operation meets the accesses that are pending since the last barrier, and leaves accesses of its own. A loop is
-settled once, on its own; what is pending before it is then met by one barrier outside, not one in every trip.
-"""
+"""Inserts the barriers and fences that order a partition's accesses. docs/barriers.md states the rules."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 from gluon.ir import ops
-from gluon.ir.declare import Effect, Trait
-from gluon.ir.nodes import Block, Module, Op, Value
+from gluon.ir.backend import Backend
+from gluon.ir.declare import Effect, OpKind, Trait
+from gluon.ir.nodes import Block, Module, Op
 from gluon.ir.types import SharedType
 from gluon.passes.allocation import SharedMemory
-from gluon.passes.editing import LOOPS, effects, make
+from gluon.passes.editing import effects, make
+from gluon.passes.hazards import ENTRY, Access, Accesses, Event, Guard, Hazard
 from gluon.passes.in_flight import ASYNC
 
 MANUAL = "glx.manual"
 REASON = "glx.reason"
-EXTENT = "glx.extent"  # (start, end) of an allocation in another memory than shared, in any unit; else it may be all
 _GLOBAL = Trait.READS_GLOBAL | Trait.WRITES_GLOBAL
-_EVERYTHING = 1 << 62
 
 READ, WRITE, SIGNAL = 1, 2, 4
 FENCED = 8  # stores that each thread has released to the asynchronous units, but only its own
@@ -33,42 +28,24 @@ _MODES = {
     Effect.ASYNC_READ: (READ, WRITE | FENCED),
     Effect.ASYNC_WRITE: (WRITE, READ | WRITE | SIGNAL | FENCED),
 }
-
-
-class Access(NamedTuple):
-    """`modes` is one mode if the access is pending, and those that it conflicts with if it is about to happen."""
-
-    space: Any  # a class of memory types, or a name
-    start: int
-    end: int
-    modes: int
-    elected: bool = False
-
-
 ACTIVE = Access("threads", 0, 1, WRITE)  # anything that threads other than the elected one may still be doing
-ENTRY = Access("entry", 0, 0, 0)  # stands for whatever was pending before the loop
-Accesses = dict[Access, Op]
+AWAITED_GLOBAL = Access("global", 0, 1, READ)  # the global side of an asynchronous copy
 
 
-class Event(NamedTuple):
-    """One operation, or a whole loop: what it does before any barrier of its own, and what it does after."""
-
-    meets: Accesses
-    synchronizes: bool
-    leaves: Accesses
-
-
-def insert_barriers(module: Module, shared: SharedMemory) -> None:
-    _Partition(module.entry.body, shared).run(module.entry.body, {}, None)
+def insert_barriers(module: Module, shared: SharedMemory, backend: Backend | None = None) -> None:
+    """With a `backend`, also the fences that its asynchronous units need before they overwrite a buffer."""
+    body = module.entry.body
+    if backend and backend.async_fence and any(Effect.ASYNC_WRITE in uses for uses in shared.liveness.uses.values()):
+        _Fences(shared, backend.async_fence).run(body, {})
+    _Barriers(shared, body).run(body, {})
 
 
-def _conflict(pending: Accesses, meets: Accesses) -> tuple[Access, Op, Op] | None:
-    for (space, start, end, modes, elected), later in meets.items():
-        for old, earlier in pending.items():
-            if old.modes & modes and old.start < end and start < old.end and old.space == space:
-                if not (elected and old.elected):
-                    return old, earlier, later
-    return None
+def _is_manual(op: Op) -> bool:
+    return op.tags is not None and MANUAL in op.tags
+
+
+def _named(op: Op) -> str:
+    return f"{op.kind.called} at line {op.location.line}"
 
 
 def _own_ops(block: Block) -> Iterator[Op]:
@@ -80,41 +57,17 @@ def _own_ops(block: Block) -> Iterator[Op]:
             stack += op.regions[:1] if op.kind is ops.warp_specialize else op.regions
 
 
-class _Partition:
-    def __init__(self, body: Block, shared: SharedMemory) -> None:
+class _Barriers(Guard):
+    def __init__(self, shared: SharedMemory, body: Block) -> None:
+        super().__init__(shared)
         self.ops = list(_own_ops(body))
-        self.shared = shared
-        self.events: dict[Op, Event] = {}
         self.stored: list[Access] | None = None
 
-    def run(self, block: Block, pending: Accesses, exposed: Accesses | None) -> Accesses:
-        old, block.ops = block.ops, []
-        for op in old:
-            kind = op.kind
-            if kind is ops.if_:
-                then = self.run(op.regions[0], dict(pending), exposed)
-                pending = then | self.run(op.regions[1], pending, exposed)
-            elif kind in LOOPS or not kind.pure or op in self.shared.of:
-                event = self.events.get(op) or self.events.setdefault(op, self._event(op))
-                if hazard := _conflict(pending, event.meets):
-                    reason = {REASON: self._explain(*hazard)}
-                    block.ops.append(make(ops.barrier, [], None, hazard[2].location, reason))
-                    pending = {}
-                if exposed is not None and ENTRY in pending:
-                    exposed |= event.meets
-                if event.synchronizes:
-                    pending = {}
-                pending |= event.leaves
-            block.ops.append(op)
-        return pending
-
-    def _event(self, op: Op) -> Event:
-        if op.kind in LOOPS:
-            return self._loop(op)
+    def event(self, op: Op) -> Event:
         if op.kind is ops.warp_specialize:
-            self.run(op.regions[0], {}, None)
+            self.run(op.regions[0], {})
             for worker in op.regions[1:]:
-                _Partition(worker, self.shared).run(worker, {}, None)
+                _Barriers(self.shared, worker).run(worker, {})
         meets: list[Access] = []
         leaves: list[Access] = []
         traits = op.kind.traits
@@ -123,62 +76,36 @@ class _Partition:
         for value, effect in effects(op):
             if effect is not Effect.KEEP:
                 own, conflicts = _MODES[effect]
-                meets += self._accesses(value, conflicts, elected)
+                meets += self.accesses(value, conflicts, elected)
                 # A barrier does nothing for an access in flight. It becomes pending at the wait for it.
-                leaves += () if effect in ASYNC else self._accesses(value, own, elected)
+                leaves += () if effect in ASYNC else self.accesses(value, own, elected)
                 active = True
         if traits & Trait.WRITES_GLOBAL:
-            meets.append(Access("global", 0, 1, READ))
+            meets.append(AWAITED_GLOBAL)
         if traits & Trait.SPEAKS_FOR_ALL:
             meets.append(ACTIVE)
         if traits & Trait.COMPLETES:
             leaves += self._completed(op)
         if traits & Trait.FENCE:
             leaves += self._stored()
-        scratch = None if traits & Trait.ALLOCATES else self.shared.of.get(op)
-        if scratch:
-            span = SharedType, scratch.offset, scratch.offset + scratch.size
-            meets.append(Access(*span, READ | WRITE | SIGNAL))
+        if _is_manual(op):
+            meets = []
+        if scratch := self.scratch(op, READ | WRITE | SIGNAL):  # the author cannot know where that lies
+            meets.append(scratch)
             if not traits & Trait.BARRIER:
-                leaves += [Access(*span, READ), ACTIVE]
+                leaves += [scratch._replace(modes=READ), ACTIVE]
         if active and not elected:
             leaves.append(ACTIVE)
-        manual = op.tags is not None and MANUAL in op.tags and not scratch
-        synchronizes = bool(scratch or traits & Trait.BARRIER)
-        return Event({} if manual else dict.fromkeys(meets, op), synchronizes, dict.fromkeys(leaves, op))
-
-    def _loop(self, loop: Op) -> Event:
-        """The first trip places the barriers that a trip needs by itself, and the second those between trips."""
-        pending: Accesses = {}
-        for _ in range(2):
-            exposed: Accesses = {}
-            pending[ENTRY] = loop
-            if loop.kind is ops.while_:
-                pending = self.run(loop.regions[0], pending, exposed)
-                leaves = dict(pending)
-            pending = self.run(loop.regions[-1], pending, exposed)
-        if loop.kind is ops.for_:
-            leaves = pending | {ENTRY: loop}  # it may make no trip
-        return Event(exposed, leaves.pop(ENTRY, None) is None, leaves)
-
-    def _accesses(self, view: Value, modes: int, elected: bool = False) -> list[Access]:
-        found = []
-        for root, start, end, _ in self.shared.liveness.places.get(view, ()):
-            if buffer := self.shared.of.get(root):
-                start, end = buffer.offset + start, buffer.offset + end
-            else:
-                start, end = (root.tags or {}).get(EXTENT, (0, _EVERYTHING))
-            found.append(Access(type(view.type), start, end, modes, elected))
-        return found
+        return Event(dict.fromkeys(meets, op), bool(scratch or traits & Trait.BARRIER), dict.fromkeys(leaves, op))
 
     def _completed(self, wait: Op) -> Iterator[Access]:
         """Each thread knows only that its own share of these accesses is over."""
         for op in self.shared.liveness.in_flight.at.get(wait, ()):
             for value, effect in effects(op):
                 if effect in ASYNC:
-                    yield from self._accesses(value, _MODES[effect][0])
+                    yield from self.accesses(value, _MODES[effect][0])
             if op.kind.traits & _GLOBAL:
-                yield Access("global", 0, 1, READ)
+                yield AWAITED_GLOBAL
 
     def _stored(self) -> list[Access]:
         """All that a fence may release. Barriers before the fence change nothing about that."""
@@ -189,18 +116,57 @@ class _Partition:
                 if not op.kind.traits & Trait.ELECTED
                 for value, effect in effects(op)
                 if effect is Effect.WRITE or effect is Effect.ASYNC_WRITE
-                for access in self._accesses(value, FENCED)
+                for access in self.accesses(value, FENCED)
             ]
         return self.stored
 
-    def _explain(self, pending: Access, earlier: Op, later: Op) -> str:
-        first, second = (f"{op.kind.called} at line {op.location.line}" for op in (earlier, later))
+    def insert(self, block: Block, hazard: Hazard) -> None:
+        pending, first, second = hazard.pending, _named(hazard.earlier), _named(hazard.later)
         memory = "shared memory" if pending.space is SharedType else "memory"
-        if pending is ACTIVE:
-            return f"one thread does {second} for all, so all must be past {first}"
-        if pending.modes == FENCED:
-            return f"{second} needs the stores of all threads, and {first} releases only each thread's own"
-        if earlier.kind.traits & Trait.COMPLETES:
-            return f"{second} uses {memory} for which {first} has waited only on each warp's own behalf"
-        did = {READ: "reading", WRITE: "writing", SIGNAL: "signalling"}[pending.modes]
-        return f"{second} uses {memory} that other threads may still be {did} in {first}"
+        if pending == ACTIVE:
+            reason = f"one thread does {second} for all, so all must be past {first}"
+        elif pending.modes == FENCED:
+            reason = f"{second} needs the stores of all threads, and {first} releases only each thread's own"
+        elif hazard.earlier.kind.traits & Trait.COMPLETES:
+            reason = f"{second} uses {memory} that each warp has awaited only for itself, in {first}"
+        else:
+            doing = {READ: "reading", WRITE: "writing", SIGNAL: "signalling"}[pending.modes]
+            reason = f"{second} uses {memory} that other threads may still be {doing}, in {first}"
+        block.ops.append(make(ops.barrier, [], None, hazard.later.location, {REASON: reason}))
+
+
+class _Fences(Guard):
+    """A unit that one thread starts reaches memory by its own path, and could overtake the threads' accesses."""
+
+    def __init__(self, shared: SharedMemory, fence: OpKind) -> None:
+        super().__init__(shared)
+        self.fence = fence
+
+    def event(self, op: Op) -> Event:
+        meets: Accesses = {}
+        leaves: Accesses = {}
+        if op.kind is ops.warp_specialize:
+            for region in op.regions:
+                leaves |= self.run(region, {ENTRY: op}, meets)
+            leaves.pop(ENTRY, None)
+        for value, effect in effects(op):
+            if effect is Effect.ASYNC_WRITE and op.kind.traits & Trait.ELECTED:
+                if isinstance(value.type, SharedType) and not _is_manual(op):
+                    meets |= dict.fromkeys(self.accesses(value, WRITE), op)
+            elif effect in (Effect.READ, Effect.WRITE, Effect.ASYNC_WRITE):
+                leaves |= dict.fromkeys(self.accesses(value, WRITE), op)
+        if scratch := self.scratch(op, WRITE):
+            leaves[scratch] = op
+        return Event(meets, op.kind is self.fence, leaves)
+
+    def insert(self, block: Block, hazard: Hazard) -> None:
+        """Ahead of the barrier and the elected operations just before, so that one barrier serves them all."""
+        at = len(block.ops)
+        for index in range(at - 1, -1, -1):
+            op = block.ops[index]
+            if op.kind is ops.barrier or op.kind.traits & Trait.SPEAKS_FOR_ALL:
+                at = index
+            elif op.regions or not op.kind.pure or op in self.shared.of:
+                break
+        reason = f"{_named(hazard.later)} overwrites shared memory that threads used in {_named(hazard.earlier)}"
+        block.ops.insert(at, make(self.fence, [], None, hazard.later.location, {REASON: reason}, **self.fence.defaults))

@@ -28,5 +28,5 @@ def plan_module(module: Module, backend: Backend) -> Plan:
     """Analyzes addresses, places buffers, and inserts barriers into `module`."""
     axis = analyze_axes(module)
     shared = allocate_shared(module, backend)
-    insert_barriers(module, shared)
+    insert_barriers(module, shared, backend)
     return Plan(axis, shared)
