@@ -6,9 +6,9 @@ from gluon.ir.backend import Target
 from gluon.ir.nodes import Module
 from gluon.ir.text import layouts, vendor_layouts  # noqa: F401  (they register their spellings)
 from gluon.ir.text.printer import print_module
-from gluon.ir.text.registry import register_memory_space, register_spelling
+from gluon.ir.text.registry import register_memory_space, register_spelling, translates
 
-__all__ = ["parse_module", "print_module", "register_memory_space", "register_spelling"]
+__all__ = ["parse_module", "print_module", "register_memory_space", "register_spelling", "translates"]
 
 
 def parse_module(text: str, filename: str, load_dialects: Callable[[str], Target]) -> Module:

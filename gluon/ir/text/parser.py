@@ -12,12 +12,13 @@ from gluon.core.location import UNKNOWN, Location
 from gluon.ir.builder import Builder
 from gluon.ir.declare import KINDS, OpKind, Trait
 from gluon.ir.nodes import Block, Op, Value
-from gluon.ir.text import drafts
+from gluon.ir.text import drafts, triton_ops  # noqa: F401  (declares them)
 from gluon.ir.text.branches import Branch, Structurer
 from gluon.ir.text.forms import SEGMENTS, form_of
 from gluon.ir.text.literals import unescape_value_name
 from gluon.ir.text.outline import Outline
 from gluon.ir.text.reader import OTHER_VERSION, Reader
+from gluon.ir.text.registry import TRANSLATIONS
 from gluon.ir.text.scanner import SUFFIX
 from gluon.ir.text.speller import Speller
 from gluon.ir.types import TensorType, Type
@@ -28,7 +29,7 @@ Arguments = Sequence[tuple[str, Type]]
 
 _VALUE = re.compile(rf"%({SUFFIX})(?:#([0-9]{{1,9}}))?")
 _VALUE_NAME = re.compile(rf"%({SUFFIX})")
-_RESULTS = re.compile(rf"(?:%{SUFFIX}(?::[0-9]+)?\s*+,?\s*+)++=")
+_RESULTS = re.compile(rf"(?:%{SUFFIX}(?::[0-9]+)?\s*+,\s*+)*+%{SUFFIX}(?::[0-9]+)?\s*+=")
 _LABEL = re.compile(rf"\^{SUFFIX}")
 _HINTS = ("tt.divisibility", "tt.contiguity", "tt.constancy", "tt.pointer_range")
 
@@ -236,10 +237,13 @@ class Parser(Reader):
         draft = drafts.Draft(form_of(KINDS[name]), position, sum(count for _, count in names))
         (drafts.read_generic if generic else drafts.read_custom)(self, draft)
         place = self.trailing_place()
+        first = len(self.builder.block.ops)
         op = self._build(draft)
+        if names and draft.result_count != len(op.results):
+            raise self.error(f"{name} has {len(op.results)} results, not {draft.result_count}", start)
+        self._name_results(self._as_written(op, draft), names, place.name if place else "", start)
         if place:
-            self.origins.append((op, place.location or UNKNOWN))
-        self._name_results(op, self._as_written(op, draft), names, place.name if place else "", start)
+            self.origins += [(made, place.location or UNKNOWN) for made in self.builder.block.ops[first:]]
         return op
 
     def _build(self, draft: drafts.Draft) -> Op:
@@ -256,8 +260,12 @@ class Parser(Reader):
         return op
 
     def _as_written(self, op: Op, draft: drafts.Draft) -> list[Value]:
-        """The results, with the text's spelling of each layout that the type rule spells otherwise."""
+        """The results, or what they translate to, with the text's spelling of each layout."""
         results = list(op.results)
+        if op.kind in TRANSLATIONS:
+            self.builder.block.ops.pop()
+            with self.checking(op.kind.name, draft.position):
+                results = TRANSLATIONS[op.kind](self.builder, op)
         if draft.results is not None:
             for index, type in enumerate(draft.results[: len(results)]):
                 if isinstance(type, TensorType):
@@ -265,11 +273,7 @@ class Parser(Reader):
             self.check_types(results, draft.results, draft.position)
         return results
 
-    def _name_results(
-        self, op: Op, results: list[Value], names: list[tuple[str, int]], variable: str, position: int
-    ) -> None:
-        if names and (named := sum(count for _, count in names)) != len(results):
-            raise self.error(f"{op.kind.name} has {len(results)} results, not {named}", position)
+    def _name_results(self, results: list[Value], names: list[tuple[str, int]], variable: str, position: int) -> None:
         for name, count in names:
             group, results = results[:count], results[count:]
             self._bind(name, group, position)

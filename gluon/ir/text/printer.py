@@ -19,7 +19,7 @@ from gluon.ir.types import element
 
 
 def print_module(module: Module, locations: bool = True, generic: bool = False) -> str:
-    """With `generic`, operations that have a format are written in MLIR's generic form instead."""
+    """With `generic`, most operations that have a format are written in MLIR's generic form instead."""
     return Printer(locations, generic).module(module)
 
 
@@ -153,7 +153,8 @@ def _writer(kind: OpKind, generic: bool) -> Writer:
     if kind in _CUSTOM:
         return _CUSTOM[kind]
     form = form_of(kind)
-    if generic or form.pieces is None:
+    # In the generic form, LLVM's intrinsics need attributes that ours do not have.
+    if form.pieces is None or (generic and not kind.name.startswith("llvm.")):
         return write_generic
     parts = _parts(form, [Piece("text", kind.name), *form.pieces])
 
@@ -241,9 +242,12 @@ def _assignments(p: Printer, args: list[Value], inits: list[Value]) -> str:
 
 
 def _write_if(p: Printer, op: Op) -> str:
-    then, otherwise = map(p.region, op.regions)
+    then, otherwise = op.regions
     results = f" -> ({p.types(op.results)})" if op.results else ""
-    return f"scf.if {p.use(op.operands[0])}{results} {then} else {otherwise}{p.braces([], op.tags)}"
+    text = f"scf.if {p.use(op.operands[0])}{results} {p.region(then)}"
+    if op.results or len(otherwise.ops) > 1:
+        text += f" else {p.region(otherwise)}"
+    return text + p.braces([], op.tags)
 
 
 def _write_for(p: Printer, op: Op) -> str:

@@ -1,4 +1,4 @@
-"""The spellings of layouts and of memory spaces. Vendors and plug-ins add theirs."""
+"""What vendors and plug-ins add to the text: spellings of layouts and memory spaces, and translations."""
 
 from __future__ import annotations
 
@@ -6,11 +6,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gluon.core.errors import CompilationError
+from gluon.ir.builder import Builder
+from gluon.ir.declare import OpKind
+from gluon.ir.nodes import Op, Value
 from gluon.ir.types import MemDescType, SharedType
 from gluon.layouts.base import Layout
 from gluon.layouts.registry import layout_classes
 
 Fields = dict[str, Any]
+Translation = Callable[[Builder, Op], list[Value]]
 
 
 class LayoutSpelling(NamedTuple):
@@ -44,6 +48,7 @@ def without_braces(fields: dict[str, str]) -> str:
 _BY_CLASS: dict[type, LayoutSpelling] = {}
 _BY_NAME: dict[str, LayoutSpelling] = {}
 MEMORY_SPACES: dict[str, MemorySpace] = {}
+TRANSLATIONS: dict[OpKind, Translation] = {}
 
 
 def register_spelling(
@@ -70,6 +75,16 @@ def register_memory_space(type: type[MemDescType], name: str, alias: str | None 
 
 
 register_memory_space(SharedType, "ttg.shared_memory", "smem")
+
+
+def translates(*kinds: OpKind) -> Callable[[Translation], Translation]:
+    """For operations that only other compilers write. The parser drops each, and the function gives its results."""
+
+    def register(translation: Translation) -> Translation:
+        TRANSLATIONS.update(dict.fromkeys(kinds, translation))
+        return translation
+
+    return register
 
 
 def memory_space_of(view: MemDescType) -> MemorySpace:
