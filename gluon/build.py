@@ -6,12 +6,13 @@ import os
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gluon import cache as disk
 from gluon import compiler, frontend, settings
+from gluon.backends import find_backend
 from gluon.core.errors import CompilationError, located
 from gluon.function import JITFunction
 from gluon.ir.backend import Backend, Compiled, Options
@@ -28,11 +29,6 @@ compiling = threading.RLock()  # threads gain nothing by compiling at once, and 
 
 class CompilationWarning(UserWarning):
     """The kernel is right, but slower than its author meant it to be."""
-
-
-@cache
-def backend_for(target: str) -> Backend:
-    return compiler.find_backend(target)
 
 
 class Job:
@@ -62,7 +58,7 @@ class Job:
     ) -> Job:
         """`constants` are parameters that count as constexprs without being annotated so."""
         with located(fn.definition):
-            backend = backend_for(target)
+            backend = find_backend(target)
             options = backend.options(**given)
             generated = frontend.generate(fn, specs, backend.target, options)
             job = cls(generated.module, backend, options, make_signature(fn, specs, {*fn.constexpr_params, *constants}))
@@ -106,7 +102,7 @@ def _annotations(module: Module) -> str:
 
 def _trace(source: str, target: str, options: Options) -> dict[str, str]:
     with compiling:
-        return compiler.trace_passes(compiler.parse_module(source), backend_for(target), options)
+        return compiler.trace_passes(compiler.parse_module(source), find_backend(target), options)
 
 
 def compile(
@@ -145,7 +141,7 @@ def _function_job(
     entries = by_name(fn, {} if signature is None else signature, "signature")
     constants = by_name(fn, {} if constexprs is None else constexprs, "dict of constexprs")
     target = target or device_of(*entries.values()).target
-    backend = backend_for(target)
+    backend = find_backend(target)
     for name in keywords.keys() & fn.rules.keys():
         (constants if fn.rules[name].is_constexpr else entries).setdefault(name, keywords[name])
     specs = read_specs(fn, fn.rules, entries, constants, backend.target.specializes_on_range)
@@ -164,6 +160,6 @@ def _file_job(path: Path, target: str | None, given: dict[str, Any]) -> Job:
     for name, value in {**given, "target": target}.items():
         if name in fixed and value is not None and value != fixed[name]:
             raise CompilationError(f"{path} is written for {name}={fixed[name]}, so it cannot have {name}={value}")
-    backend = backend_for(module.target)
+    backend = find_backend(module.target)
     own = {"num_warps": module.num_warps, "num_ctas": module.num_ctas}
     return Job(module, backend, backend.options(**{"maxnreg": module.maxnreg, **given, **own}))

@@ -9,8 +9,10 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from gluon import settings
+from gluon.backends import find_backend
 from gluon.core.errors import CompilationError
 from gluon.core.location import Location
+from gluon.language.context import active
 from gluon.language.source import SourceFunction
 from gluon_runtime import Device, LaunchError
 from gluon_runtime.devices import choose_device
@@ -95,6 +97,11 @@ class JITFunction(SourceFunction):
         """The launch on `grid`: a tuple of up to three extents, or a function from the arguments by name to one."""
         return partial(self._dispatcher.entry, grid)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if active.get() is None:
+            raise LaunchError(f"a launch needs a grid: write {self.name}[grid](...)")
+        return super().__call__(*args, **kwargs)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _find_function, (self.fn.__module__, self.fn.__qualname__)
 
@@ -112,14 +119,13 @@ class JITFunction(SourceFunction):
         return kernel
 
     def request(self, args: tuple[Any, ...], kwargs: dict[str, Any], mock: bool = False) -> Request:
-        from gluon.build import backend_for
         from gluon.specialize import Arguments, spec_key
 
         rules = self.rules
         call = bind(self.name, self.arg_names, self.defaults, args, kwargs)
         arguments = Arguments(self.name, rules, call, mock)
         device = choose_device(arguments.arrays)
-        backend = backend_for(device.target)
+        backend = find_backend(device.target)
         for name in kwargs.keys() - rules.keys() - backend.option_names - {"stream"}:
             raise LaunchError(
                 f"{self.name} got the unknown keyword '{name}'. Its parameters are {', '.join(rules)}, "
@@ -166,17 +172,12 @@ def _find_function(module: str, qualified_name: str) -> JITFunction:
     return found
 
 
-def _is_ours(module_name: Any) -> bool:
-    return isinstance(module_name, str) and module_name.partition(".")[0] in ("gluon", "builtins")
-
-
 def _watch(globals_read: Iterable[tuple[Mapping[str, Any], str, Any]]) -> Callable[[], bool] | None:
     """A quick test that the user's globals still hold what the front end saw, or None if it read none."""
     checks, namespace = {}, {"gone": object()}
     for scope, name, value in globals_read:
-        if _is_ours(scope.get("__name__")) or (inspect.ismodule(value) and _is_ours(value.__name__)):
-            continue
-        if scope.get(name, namespace["gone"]) is value:
+        is_ours = str(scope.get("__name__")).startswith("gluon.")
+        if not is_ours and scope.get(name, namespace["gone"]) is value:  # a constexpr function may keep a counter
             namespace |= {f"scope_{id(scope)}": scope, f"value_{id(value)}": value}
             checks[f"scope_{id(scope)}.get({name!r}, gone) is value_{id(value)}"] = None
     return eval(f"lambda: {' and '.join(checks)}", namespace) if checks else None
@@ -205,8 +206,6 @@ def jit(  # type: ignore[misc]
     """
 
     def decorate(function: Callable[..., Any]) -> JITFunction:
-        if not inspect.isfunction(function):
-            raise TypeError(f"gluon.jit decorates a function written with `def`, not {function!r}")
         unspecialized, unaligned = do_not_specialize or (), do_not_specialize_on_alignment or ()
         return JITFunction(function, unspecialized, unaligned, debug, bool(noinline))
 

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from gluon import compiler
+from gluon.backends import find_backend
 from gluon.core.errors import CompilationError
 from gluon.ir.nodes import Module
 from gluon.ir.text import print_module
@@ -33,7 +34,7 @@ class Observer:
                 result = replacement
         if self.settings.verify and isinstance(result, Module):
             try:
-                verify(result, compiler.find_backend(result.target).target)
+                verify(result, find_backend(result.target).target)
             except CompilationError as error:
                 raise CompilationError(f"after the stage {stage}: {error.cause}", error.mend, error.location) from None
         self._dump(file, result)

@@ -11,8 +11,9 @@ from gluon import layouts
 from gluon.core.dtypes import DType, parse_dtype
 from gluon.core.errors import CompilationError
 from gluon.frontend import Constant, Described, Runtime
+from gluon.language.constants import same_kind
 from gluon.language.source import SourceFunction
-from gluon.specialize import Arguments, Rule, Spec, like_tuple
+from gluon.specialize import Arguments, Rule, Spec
 from gluon_runtime import LaunchError
 from gluon_runtime.dispatch import Call
 from gluon_runtime.operands import unwrap
@@ -74,7 +75,7 @@ def _read_entry(kernel: str, name: str, entry: Any, rule: Rule, on_range: bool) 
         return _example(kernel, name, entry, rule, on_range)
     if isinstance(entry, tuple | list):
         items = [_read_entry(kernel, f"{name}[{i}]", item, rule, on_range) for i, item in enumerate(entry)]
-        return like_tuple(entry, items)
+        return same_kind(entry, items)
     if isinstance(entry, DType):
         return Runtime(entry)
     if not isinstance(entry, str):

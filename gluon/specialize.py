@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gluon.core import dtypes
 from gluon.core.dtypes import DType, PointerType, parse_dtype
 from gluon.frontend import Constant, Described, Runtime
+from gluon.language.constants import same_kind, translated
 from gluon.language.source import SourceFunction
 from gluon.layouts import Layout
 from gluon_runtime import LaunchError
@@ -41,7 +42,7 @@ def make_rules(
     """The rule for each parameter. The collections name parameters or give their positions."""
     rules = {}
     for position, (name, parameter) in enumerate(fn.signature.parameters.items()):
-        annotation = _resolve(parameter.annotation, fn.fn.__globals__)
+        annotation = translated(_resolve(parameter.annotation, fn.fn.__globals__))
         dtype = dtypes.float32 if annotation is float else dtypes.int1 if annotation is bool else annotation
         free = name not in unspecialized and position not in unspecialized
         rules[name] = Rule(
@@ -65,10 +66,6 @@ def _resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
         except Exception:  # any other annotation is the user's own note
             continue
     return None
-
-
-def like_tuple(original: Any, items: list[Any]) -> tuple[Any, ...]:
-    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
 
 
 class _Taken(NamedTuple):
@@ -95,9 +92,9 @@ class Arguments:
     def _take(self, name: str, value: Any, rule: Rule) -> tuple[Any, Plan]:
         if isinstance(value, tuple | list) and not rule.is_constexpr:
             pairs = [self._take(f"{name}[{i}]", item, rule) for i, item in enumerate(value)]
-            return like_tuple(value, [tree for tree, _ in pairs]), [plan for _, plan in pairs]
+            return same_kind(value, [tree for tree, _ in pairs]), [plan for _, plan in pairs]
         try:
-            return self._take_leaf(name, value, rule)
+            return self._take_leaf(name, translated(value), rule)
         except LaunchError as error:
             raise LaunchError(f"{self._kernel}: argument '{name}': {error}") from None
 
@@ -153,7 +150,7 @@ def _spec(tree: Any, on_range: bool) -> Spec:
     if isinstance(tree, Constant):
         return tree
     if not isinstance(tree, _Taken):
-        return like_tuple(tree, [_spec(item, on_range) for item in tree])
+        return same_kind(tree, [_spec(item, on_range) for item in tree])
     operand, rule = tree
     if isinstance(operand, DescriptorView):
         return Described(parse_dtype(operand.base.dtype), operand.block_shape, operand.layout)

@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from gluon import compiler
+from gluon.backends import find_backend
 from gluon.core.errors import CompilationError
 
 if TYPE_CHECKING:
@@ -105,7 +106,7 @@ def serve() -> None:
             target, request = pickle.load(sys.stdin.buffer)
             answer: Any
             try:
-                backend = compiler.find_backend(target)  # declares the operations that the module names
+                backend = find_backend(target)  # declares the operations that the module names
                 module, options = pickle.loads(request)
                 answer = compiler.compile_module(module, backend, options)
             except CompilationError as error:

@@ -155,7 +155,7 @@ class _Block:
 
     def lookup(self, last: str) -> list[str]:
         """Lines that end in `last`, with `{}` for the key, if the call has this shape."""
-        lines, depth = [], 0
+        lines, depth = list[str](), 0
         for step in self.steps:
             if step.startswith("if ") and lines and lines[-1].endswith(":"):  # Python allows 100 levels
                 lines[-1] = f"{lines[-1][:-1]} and {step[3:]}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from gluon_runtime.arrays import HOST, NUMPY, ArrayView
@@ -94,7 +94,8 @@ class _Emulated:
             return
         remote = [view for view in arrays_in(operands) if view.place != HOST]
         gpu: Any = device(remote[0].place) if remote else None
-        with staging.on_host(gpu, remote) if remote else nullcontext({}) as shifts:
+        staged: AbstractContextManager[dict[ArrayView, int]] = staging.on_host(gpu, remote) if gpu else nullcontext({})
+        with staged as shifts:
             params = self.program.metadata.params
             emulator.launch(self.program, grid, [self._argument(*pair, shifts) for pair in zip(params, operands)])
 

@@ -20,6 +20,10 @@ Grid = tuple[int, int, int]
 SIMPLE_TYPES = frozenset({int, bool, str, type(None)})  # equal values of one of these types are interchangeable
 
 
+def _is_numpy_scalar(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("numpy"), "generic", ()))
+
+
 def as_operand(value: Any) -> Operand:
     """The run-time form of an array, a descriptor or a number; None for anything else."""
     if type(value) in (int, float, bool):
@@ -32,7 +36,7 @@ def as_operand(value: Any) -> Operand:
         return int(value)
     if isinstance(value, numbers.Real):
         return float(value)
-    if isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())):  # np.bool_ and the scalars of ml_dtypes
+    if _is_numpy_scalar(value):  # np.bool_ and the scalars of ml_dtypes
         return as_operand(item) if isinstance(item := value.item(), int | float) else None
     return None
 
@@ -58,7 +62,7 @@ def unwrap(value: Any) -> Any:
     """A constant without its `constexpr` wrapper, and with Python's numbers for NumPy's."""
     if hasattr(type(value), "__constexpr__"):
         return unwrap(value.__constexpr__())
-    return value.item() if isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())) else value
+    return value.item() if _is_numpy_scalar(value) else value
 
 
 def freeze(value: Any) -> Any:

@@ -57,14 +57,14 @@ def host_bytes(addresses: range) -> np.ndarray:
     """Host memory as an array, without a copy. The caller keeps the memory alive."""
     if not addresses:
         return np.empty(0, np.uint8)
-    return np.frombuffer((ctypes.c_char * len(addresses)).from_address(addresses.start), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_char * len(addresses)).from_address(addresses.start)), np.uint8)
 
 
 @contextmanager
 def on_gpu(gpu: Gpu, views: Iterable[ArrayView], stream: int) -> Iterator[dict[ArrayView, int]]:
     """Copies host arrays in, gives what to add to the address of each, and afterwards copies them back."""
     with ExitStack() as cleanup:
-        shifts, copies = {}, []
+        shifts, copies = dict[ArrayView, int](), []
         for region in regions_of(views):
             allocation = gpu.allocate(region.size + ALIGNMENT)
             cleanup.callback(gpu.release, allocation)
@@ -89,7 +89,7 @@ def on_gpu(gpu: Gpu, views: Iterable[ArrayView], stream: int) -> Iterator[dict[A
 def on_host(gpu: Gpu, views: Iterable[ArrayView]) -> Iterator[dict[ArrayView, int]]:
     """Copies GPU arrays out, gives what to add to the address of each, and afterwards copies them back."""
     gpu.synchronize()
-    shifts, copies = {}, []
+    shifts, copies = dict[ArrayView, int](), []
     for region in regions_of(views):
         allocation = np.empty(region.size + ALIGNMENT, np.uint8)
         mirror = region.mirror_in(allocation.ctypes.data)

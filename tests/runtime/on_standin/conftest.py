@@ -1,9 +1,9 @@
 import os
 
 import pytest
-from support import standin
 
 import gluon_runtime
+from support import standin
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,41 @@
+"""Runs a script as `python script.py` would, with `install()` in force there and in the workers that it spawns."""
+
+from __future__ import annotations
+
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gluon.compat import install
+
+
+class _Inherited:
+    """Unpickling this installs. A spawned worker unpickles its preparation data before it imports the script again."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _install_with_heirs, ()
+
+
+def _install_with_heirs() -> None:
+    import multiprocessing.spawn as spawn
+
+    install()
+    prepare = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: {"gluon_compat": _Inherited(), **prepare(name)}
+
+
+def run_script(script: Path, arguments: Sequence[str]) -> None:
+    _install_with_heirs()
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except Exception as error:
+        trace = error.__traceback__
+        while trace and trace.tb_frame.f_code.co_filename != str(script):
+            trace = trace.tb_next
+        traceback.print_exception(type(error), error, trace)
+        sys.exit(1)
