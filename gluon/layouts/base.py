@@ -316,12 +316,12 @@ def equivalent(a: Layout, b: Layout, shape: Sequence[int]) -> bool:
 
 
 def _placement(layout: Layout, shape: Shape) -> Hashable:
+    if isinstance(layout, DistributedLayout):
+        linear = layout.linear(shape)
+        return linear.replace(register=gf2.independent(linear["register"]))
+    tile = shape[max(len(shape) - layout.rank, 0) :]
+    linear = layout.linear(tile)
     if isinstance(layout, SharedLayout):
-        tile = shape[max(len(shape) - layout.rank, 0) :]
-        linear = layout.linear(tile)
         padding = sorted(pair for pair in layout.padding(tile) if pair[0] <= linear.size("offset"))
         return layout.offsets(tile), linear["block"], tuple(padding), layout.footprint(tile), len(tile)
-    linear = layout.linear(shape)
-    if isinstance(layout, DistributedLayout):
-        return linear.replace(register=gf2.independent(linear["register"]))
     return linear

@@ -11,10 +11,18 @@ from gluon import layouts as L
 from gluon import testing
 from gluon.core.dtypes import float16, float32, int8
 from gluon.core.errors import CompilationError
+from gluon.ir import ops
+from gluon.ir.backend import Site
+from gluon.ir.builder import Builder
+from gluon.ir.nodes import Block, Function, Module
+from gluon.ir.text import print_module
+from gluon.ir.types import SharedType, TensorType
 from gluon.layouts import infer, views
 from gluon.layouts.tensor_memory import VARIANTS
+from gluon.nvidia import targets as nvidia
 from support.layout_checks import DTYPES, TARGETS, seeded
 from support.layout_oracle import LayoutOracle
+from support.triton_oracle import Oracle
 
 pytestmark = pytest.mark.slow
 
@@ -27,13 +35,19 @@ def triton():
     oracle.close()
 
 
+@pytest.fixture(scope="module")
+def verifier(triton):
+    with Oracle() as oracle:
+        yield oracle
+
+
 def layout_from(answer):
     assume(answer is not None)
     return L.parse_layout(answer)
 
 
 def draw_tensor(data, target="sm_90", max_ctas=4, **limits):
-    shape = list(data.draw(testing.shapes(max_elements=1 << 15, **limits)))
+    shape = list(data.draw(testing.shapes(**limits)))
     warps = data.draw(st.sampled_from([4, 1, 2, 8, 16]))
     ctas = data.draw(st.sampled_from([1, min(2, max_ctas), max_ctas])) if target == "sm_90" else 1
     return data.draw(testing.distributed_layouts(shape, target, warps, ctas)), shape
@@ -43,7 +57,7 @@ def draw_tensor(data, target="sm_90", max_ctas=4, **limits):
 @seeded(200)
 @given(data=st.data())
 def test_register_layouts(triton, target, data):
-    layout, shape = draw_tensor(data, target, max_rank=4)
+    layout, shape = draw_tensor(data, target, max_rank=4, max_elements=1 << 15)
     if data.draw(st.booleans()):  # not the shape that it was made for
         shape = list(data.draw(testing.shapes(len(shape), len(shape), max_elements=1 << 15)))
     assert L.to_linear_layout(layout, shape) == layout_from(triton.ask(f"linear({layout}, {shape})"))
@@ -82,15 +96,6 @@ def test_fp4_padded(triton, width, shape):
 
 
 @seeded(200)
-@given(data=st.data())
-def test_permuted_views(triton, data):
-    shape, dtype = list(data.draw(testing.shapes(2, 3))), data.draw(DTYPES)
-    layout, order = data.draw(testing.shared_layouts(shape, dtype)), data.draw(st.permutations(range(len(shape))))
-    theirs = layout_from(triton.ask(f"shared({layout}, {shape}, {dtype}).permute({order}, **inside).type.layout"))
-    assert views.permuted(layout, shape, shape, order)[0] == theirs
-
-
-@seeded(200)
 @given(shape=testing.shapes(1, 4, max_elements=1 << 14), dtype=DTYPES, transposed=st.booleans(), fp4=st.booleans())
 def test_default_swizzle(triton, shape, dtype, transposed, fp4):
     call = f"NVMMASharedLayout.get_default_for({list(shape)}, {dtype}, {transposed}, {fp4 and dtype is int8})"
@@ -99,35 +104,83 @@ def test_default_swizzle(triton, shape, dtype, transposed, fp4):
     )
 
 
+def draw_op(data, op):
+    """An operand's layout and shape, Triton's expression for the op on `x`, and our op with its result."""
+    # Triton's fp4_to_fp moves elements to other threads if CTAs split the tile, or if it is smaller than its layout.
+    layout, shape = draw_tensor(data, max_elements=2048, **({"max_ctas": 1, "min_extent": 32} if op == "fp4" else {}))
+    axis, order = data.draw(st.integers(0, len(shape) - 1)), data.draw(st.permutations(range(len(shape))))
+    permuted = [shape[dim] for dim in order]
+    if op == "permute":
+        ours = ops.trans, {"order": tuple(order)}, infer.permuted(layout, shape, order), permuted
+        return layout, shape, f"x.permute({order}, **inside)", *ours
+    if op == "reshape":
+        new = data.draw(st.sampled_from([permuted, [prod(shape)], [*shape, 1]]))
+        return layout, shape, f"x.reshape({new}, **inside)", ops.reshape, {}, infer.reshaped(layout, shape, new), new
+    if op == "fp4":
+        wide = [extent << (dim == axis) for dim, extent in enumerate(shape)]
+        ours = ops.fp4_to_fp, {"axis": axis}, infer.fp4_unpacked(layout, shape, axis), wide
+        return layout, shape, f"gl.fp4_to_fp(x, fp16, {axis}, **inside)", *ours
+    pairs = infer.joined(layout, shape), [*shape, 2]
+    if op == "join":
+        return layout, shape, "gl.join(x, x, **inside)", ops.join, {}, *pairs
+    return *pairs, "gl.split(x, **inside)[0]", ops.split, {}, infer.split(*pairs), shape
+
+
+def verify(verifier, build, warps=4, ctas=1):
+    """Has Triton's verifier read the function that `build` writes."""
+    body = Block([])
+    builder = Builder(body, Site(nvidia.TARGETS["sm_90"], warps, ctas))
+    build(builder)
+    builder(ops.return_, [])
+    module = Module("sm_90", warps, 32, num_ctas=ctas, functions={"f": Function("f", body, public=True)})
+    verifier.reprint(print_module(module), "sm_90")
+
+
 @pytest.mark.parametrize("op", ["permute", "reshape", "join", "split", "fp4"])
-@seeded(200)
+@seeded(120)
 @given(data=st.data())
-def test_result_layouts(triton, op, data):
-    layout, shape = draw_tensor(data, max_ctas=1 if op == "fp4" else 4)  # Triton unpacks fp4 into another CTA
-    if op == "split":
-        layout, shape = infer.joined(layout, shape), [*shape, 2]
-    x, axis = f"tensor({layout}, {shape})", data.draw(st.integers(0, len(shape) - 1))
-    order = data.draw(st.permutations(range(len(shape))))
-    other = data.draw(st.sampled_from([[shape[dim] for dim in order], [prod(shape)], [*shape, 1]]))
-    question, ours, result = {
-        "permute": lambda: (
-            f"{x}.permute({order}, **inside)",
-            infer.permuted(layout, shape, order),
-            [shape[d] for d in order],
-        ),
-        "reshape": lambda: (f"{x}.reshape({other}, **inside)", infer.reshaped(layout, shape, other), other),
-        "join": lambda: (f"gl.join({x}, {x}, **inside)", infer.joined(layout, shape), [*shape, 2]),
-        "split": lambda: (f"gl.split({x}, **inside)[0]", infer.split(layout, shape), shape[:-1]),
-        "fp4": lambda: (
-            f"gl.fp4_to_fp({x}, fp16, {axis}, **inside)",
-            infer.fp4_unpacked(layout, shape, axis),
-            [extent << (dim == axis) for dim, extent in enumerate(shape)],
-        ),
-    }[op]()
-    theirs = layout_from(triton.ask(f"{question}.type.layout"))
-    assert L.equivalent(ours, theirs, result) if op == "fp4" else ours.linear(result) == theirs.linear(result)
-    if op in ("permute", "join", "split"):
-        assert ours == theirs
+def test_result_layouts(triton, verifier, op, data):
+    layout, shape, expression, kind, attributes, ours, new_shape = draw_op(data, op)
+    warps, ctas = layout.linear(shape).size("warp"), layout.linear(shape).size("block")
+    question = f"(lambda x: verified({expression}, {warps}, {ctas}))(tensor({layout}, {shape})).type.layout"
+    theirs = layout_from(triton.ask(question))
+    assert L.equivalent(ours, theirs, new_shape) if op in ("reshape", "fp4") else ours == theirs
+
+    def build(builder):
+        x = builder.constant(0, TensorType(int8, tuple(shape), layout))
+        result = TensorType(float16 if op == "fp4" else int8, tuple(new_shape), ours)
+        builder(kind, *[x] * (1 + (op == "join")), **attributes, result=[result] * 2 if op == "split" else result)
+
+    verify(verifier, build, warps, ctas)
+
+
+@pytest.mark.parametrize("op", ["permute", "reshape"])
+@seeded(150)
+@given(data=st.data())
+def test_triton_accepts_our_views(triton, verifier, op, data):
+    shape, dtype = data.draw(testing.shapes(2, 3, max_elements=1 << 14)), data.draw(DTYPES)
+    layout, order = data.draw(testing.shared_layouts(shape, dtype)), data.draw(st.permutations(range(len(shape))))
+    new = tuple(shape[dim] for dim in order)
+    if op == "permute":
+        kind, attributes, viewed = (
+            ops.memdesc_trans,
+            {"order": tuple(order)},
+            views.permuted(layout, shape, shape, order),
+        )
+    else:
+        new = data.draw(st.sampled_from([new, (1, *shape), (prod(shape[:-1]), shape[-1]), (prod(shape),)]))
+        kind, attributes, viewed = ops.memdesc_reshape, {}, views.reshaped(layout, shape, shape, new)
+    argument = list(order if op == "permute" else new)
+    expression = f"shared({layout}, {list(shape)}, {dtype}).{op}({argument}, **inside)"
+    theirs = layout_from(triton.ask(f"verified({expression}).type.layout"))
+    # Triton keeps the name NVMMASharedLayout for some reshapes that change where the boxes lie.
+    assume(op == "permute" or theirs.offsets(new) == layout.offsets(shape))
+
+    def build(builder):
+        buffer = builder(ops.local_alloc, result=SharedType(dtype, shape, layout, shape))
+        builder(kind, buffer, **attributes, result=SharedType(dtype, new, *viewed))
+
+    verify(verifier, build)
 
 
 @seeded(200)

@@ -45,6 +45,14 @@ def _names():
         shared = gl.shared_memory_descriptor_type(dtype, shape, shared_layout, shape)
         return gl.bank_conflicts(gl.distributed_type(dtype, shape, register_layout), shared, **inside)
 
+    def verified(value, warps=4, ctas=1):
+        for name, count in {"num-warps": warps, "num-ctas": ctas, "threads-per-warp": 32}.items():
+            module.set_attr(f"ttg.{name}", builder.get_int32_attr(count))
+        builder.ret([])
+        module.push_back(function)
+        assert module.verify()
+        return value
+
     spaces = (gl, amd, amd.cdna4, amd.gfx1250, blackwell)
     return {
         **{name: getattr(space, name) for space in spaces for name in dir(space) if "layout" in name.lower()},
@@ -55,6 +63,7 @@ def _names():
         "linear": lambda layout, shape: builder.to_linear_layout(layout._to_ir(builder), shape),
         "tensor": lambda layout, shape: gl.full(shape, 0, gl.int8, layout, **inside),
         "shared": lambda layout, shape, dtype: gl.allocate_shared_memory(dtype, shape, layout, **inside),
+        "verified": verified,
         "bank_conflicts": bank_conflicts,
     }
 
