@@ -269,6 +269,12 @@ class SharedLayout(Layout):
     def check_fits(self, shape: Sequence[int], num_warps: int, warp_size: int, num_ctas: int = 1) -> None:
         self._check_staged(shape, num_ctas)
 
+    def _extent_mend(self, extent: int) -> str:
+        return (
+            f"round it up to {1 << gf2.log2(extent)}; only dimensions before the layout's last {self.rank}, which count "
+            "stages, may have any extent"
+        )
+
     def offsets(self, shape: Sequence[int]) -> tuple[int, ...]:
         """For each bit of a flat index, the offset that it selects within the CTA that holds it, before padding."""
         return _offsets(self, tuple(shape))

@@ -218,7 +218,8 @@ class NVMMASharedLayout(SharedLayout):
 
     def _extent_mend(self, extent: int) -> str:
         if not self.ragged:
-            return super()._extent_mend(extent)
+            could = self.rank == 2 and extent % SWIZZLE_ROWS == 0
+            return super()._extent_mend(extent) + "; or pass ragged=True to the layout" * could
         return f"a ragged tile has a multiple of 8 rows and of {self._span} columns, and CTAs cannot split that extent"
 
     def tma_box(self, shape: Sequence[int]) -> Shape:
