@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gluon.ir.backend import Target
+from gluon.ir.backend import Backend, Target
 from gluon.ir.nodes import Module
 from gluon.passes.allocation import Buffer, SharedMemory, allocate_shared
 from gluon.passes.auto_layouts import resolve_layouts
@@ -13,6 +13,7 @@ from gluon.passes.constants import propagate_constants
 from gluon.passes.cse import eliminate_common
 from gluon.passes.dead_code import eliminate_dead
 from gluon.passes.inline import inline_calls
+from gluon.passes.pipeline import split
 from gluon.passes.plan import Plan, plan_module
 
 CLEANUP: list[tuple[str, Callable[[Module, Target], None]]] = [
@@ -24,6 +25,14 @@ CLEANUP: list[tuple[str, Callable[[Module, Target], None]]] = [
     ("dead-code", eliminate_dead),
 ]
 
+
+def split_agents(module: Module, backend: Backend) -> None:
+    """Runs after `CLEANUP`, and again after itself if the kernel uses `gl.pipeline` or `gl.fetch`."""
+    if split(module, backend):
+        for _, run in CLEANUP:
+            run(module, backend.target)
+
+
 __all__ = [
     "CLEANUP",
     "AxisInfo",
@@ -34,4 +43,5 @@ __all__ = [
     "analyze_axes",
     "insert_barriers",
     "plan_module",
+    "split_agents",
 ]

@@ -19,7 +19,7 @@ from gluon.ir.verify import function_site, region_site, verify_op
 from gluon.layouts import infer
 from gluon.layouts.base import DistributedLayout
 from gluon.passes.axis import Axes, AxisInfo, aligned_run
-from gluon.passes.dead_code import Needs
+from gluon.passes.dead_code import sweep_dead
 from gluon.passes.editing import Replacements, make, walk_sites
 
 VECTOR_BYTES = 16
@@ -120,11 +120,14 @@ class _Resolver:
         seeds = [(value, op) for op, _ in self.open for value in _tensors(op.results + op.operands)]
         self._spread([(value, value.type.layout, op.location) for value, op in seeds if not _is_open(value)])
         self._coalesce()
-        for op, _ in self.open:
-            if op.kind is ops.convert_layout and (layout := self._layout(op.result)):
-                self._spread([(op.operands[0], layout, op.location)])
+        # What is still open takes the layout across a conversion, which then costs nothing.
+        conversions = [op for op, _ in self.open if op.kind is ops.convert_layout]
+        pairs = [(op.operands[0], op.result, op) for op in conversions]
+        for known, other, op in pairs + [(result, source, op) for source, result, op in reversed(pairs)]:
+            if layout := self._layout(known):
+                self._spread([(other, layout, op.location)])
         if any(self._layout(value) is None for value, _ in seeds):
-            Needs(self.function.body).sweep(self.function.body)
+            sweep_dead(self.function.body)
         self._rewrite(self.function.body, self.site)
 
     def _group(self, op: Op) -> None:

@@ -15,6 +15,11 @@ from gluon.passes.editing import CONTROL
 Fact = TypeVar("Fact")
 
 
+def _is_poison(value: Value) -> bool:
+    """A branch that has returned early yields poison, which nothing will look at."""
+    return value.op is not None and value.op.kind is ops.poison
+
+
 class Analysis(ABC, Generic[Fact]):
     """Gives every value a fact. An operation is visited again only when the fact of an operand has changed."""
 
@@ -102,7 +107,8 @@ class Analysis(ABC, Generic[Fact]):
             self._set(counter, self.counter(counter, *[facts[bound] for bound in op.operands[:3]]))
         elif op.kind is ops.if_:
             for result, a, b in zip(op.results, *(region.terminator.operands for region in op.regions)):
-                self._set(result, self.choose(result, facts[op.operands[0]], facts[a], facts[b]))
+                then, otherwise = facts[b if _is_poison(a) else a], facts[a if _is_poison(b) else b]
+                self._set(result, self.choose(result, facts[op.operands[0]], then, otherwise))
         else:
             fact = self.transfer(op, [facts[operand] for operand in op.operands])
             for result in op.results:

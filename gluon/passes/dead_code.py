@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from functools import cache
 
 from gluon.ir import ops
@@ -14,7 +15,7 @@ from gluon.passes.editing import CONTROL, handed, is_opaque, keep, set_handed
 
 def eliminate_dead(module: Module, target: Target) -> None:
     for function in module.functions.values():
-        Needs(function.body).sweep(function.body)
+        sweep_dead(function.body)
 
 
 @cache
@@ -30,29 +31,42 @@ def has_effects(op: Op) -> bool:
     return _has_effects(op.kind) or is_opaque(op)
 
 
-class Needs:
-    """The operations and values inside `body` that `roots` depend on. Without `roots`: its effects and its end."""
+def sweep_dead(body: Block) -> None:
+    needs = Needs(body)
+    for op in (body.terminator, *filter(has_effects, body.walk())):
+        needs.add(op)
+    needs.sweep(body)
 
-    def __init__(self, body: Block, roots: list[Op] | None = None) -> None:
+
+class Needs:
+    """The operations and values inside `body` that some operations depend on.
+
+    The search stops at values that are `given` from elsewhere, and notes them in `wanted`.
+    """
+
+    def __init__(self, body: Block, given: Container[Value] = ()) -> None:
         self.ops: set[Op] = set()
         self.values: set[Value] = set()
+        self.wanted: set[Value] = set()
+        self._given = given
         self._parent: dict[Op, Op] = {}
         self._sources: dict[Value, list[Value]] = defaultdict(list)
         self._pending: list[Value] = []
-        found = [body.terminator]
         for op in body.walk():
             if op.regions:
                 for region in op.regions:
                     self._parent.update(dict.fromkeys(region.ops, op))
                 for source, destination in ops.flows(op):
                     self._sources[destination].append(source)
-            if has_effects(op):
-                found.append(op)
-        for op in found if roots is None else roots:
-            self._need(op)
+
+    def add(self, op: Op | None, *values: Value) -> None:
+        self._pending += values
+        self._need(op)
         while self._pending:
             value = self._pending.pop()
-            if value not in self.values:
+            if value in self._given:
+                self.wanted.add(value)
+            elif value not in self.values:
                 self.values.add(value)
                 if value in self._sources:
                     self._pending += self._sources[value]
@@ -82,26 +96,27 @@ class Needs:
                 for region in op.regions:
                     self.sweep(region)
 
-    def _used(self, *columns: list[Value]) -> list[bool]:
+    def used(self, *columns: list[Value]) -> list[bool]:
+        """For each row, whether one of its values is needed."""
         return [not self.values.isdisjoint(row) for row in zip(*columns)]
 
     def _narrow(self, op: Op) -> None:
         first, *others = op.regions
         if op.kind is ops.for_:
-            results = self._used(op.results, first.args[1:])
+            results = self.used(op.results, first.args[1:])
             first.args[1:] = keep(first.args[1:], results)
             _hand_on(results, op, first.terminator)
         elif op.kind is ops.while_:
-            carried, results = self._used(first.args), self._used(op.results, others[0].args)
+            carried, results = self.used(first.args), self.used(op.results, others[0].args)
             first.args, others[0].args = keep(first.args, carried), keep(others[0].args, results)
             _hand_on(carried, op, others[0].terminator)
             _hand_on(results, first.terminator)
         elif op.kind is ops.if_:
-            results = self._used(op.results)
+            results = self.used(op.results)
             _hand_on(results, first.terminator, others[0].terminator)
         else:
-            results = self._used(op.results)
-            captured = self._used(*(worker.args for worker in others)) or [False] * len(op.operands)
+            results = self.used(op.results)
+            captured = self.used(*(worker.args for worker in others)) or [False] * len(op.operands)
             for worker in others:
                 worker.args = keep(worker.args, captured)
             _hand_on(captured, op)

@@ -2,7 +2,6 @@ import itertools
 import random
 
 import pytest
-from support.planning import find, planned
 
 import gluon
 import gluon.language as gl
@@ -12,6 +11,7 @@ from gluon.language.nvidia.ampere import async_copy
 from gluon.language.nvidia.hopper import mbarrier, tma
 from gluon.passes.liveness import LiveRange
 from gluon.passes.packing import Request, pack
+from support.planning import find, planned
 
 LINE = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))

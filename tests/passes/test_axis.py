@@ -1,11 +1,11 @@
 """How strong the analysis is. test_random_programs.py tests that it is sound."""
 
 import pytest
-from support.planning import find, planned
 
 import gluon
 import gluon.language as gl
 from gluon.ir import ops
+from support.planning import find, planned
 
 LINE = gl.constexpr(gl.BlockedLayout([32], [32], [4], [0]))
 PLANE = gl.BlockedLayout([2, 8], [4, 8], [4, 1], [1, 0])

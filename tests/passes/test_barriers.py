@@ -1,7 +1,6 @@
 """Each test spells out where the barriers go, so that it fails for a missing one and for a needless one."""
 
 import pytest
-from support.planning import find, outline, planned
 
 import gluon
 import gluon.language as gl
@@ -9,6 +8,7 @@ from gluon.frontend import Described
 from gluon.ir import ops
 from gluon.language.nvidia.ampere import async_copy
 from gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from support.planning import find, outline, planned
 
 LINE = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 OTHER = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))

@@ -1,5 +1,4 @@
 import pytest
-from support.planning import BACKEND, cleaned, find
 
 import gluon
 import gluon.language as gl
@@ -7,6 +6,7 @@ from gluon.ir import ops
 from gluon.ir.text import parse_module
 from gluon.passes import CLEANUP
 from gluon.passes.editing import constant_of
+from support.planning import BACKEND, cleaned, find
 
 LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 WIDE = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
