@@ -78,7 +78,7 @@ class NvidiaChannels(Channels):
 
     def registers(self, warps: list[int], holds_tiles: list[bool]) -> list[int] | None:
         """Agents with tiles share evenly what is left by the others, which only need a few scalars."""
-        if "setmaxnreg" not in self.target.features:
+        if "setmaxnreg" not in self.target.features or warps[0] % WARPGROUP:
             return None
         groups = -(-warps[0] // WARPGROUP) + -(-sum(warps[1:]) // WARPGROUP)
         light = -(-sum(count for count, tiles in zip(warps[1:], holds_tiles[1:]) if not tiles) // WARPGROUP)

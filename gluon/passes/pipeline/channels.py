@@ -185,6 +185,7 @@ class Routes:
                     "store into another buffer",
                     touch.op.location,
                 )
+        for touch in touches:
             if self._is_unawaited(touch):
                 too_early = touch.effect is Effect.ASYNC_READ
             else:

@@ -21,6 +21,7 @@ from gluon.ir.declare import Effect, Trait
 from gluon.ir.nodes import Block, Op, Value, clone_op
 from gluon.ir.ops.pipeline import fetch
 from gluon.ir.types import MemDescType, TensorType
+from gluon.passes.barriers import MANUAL
 from gluon.passes.editing import CONTROL, handed, keep
 from gluon.passes.in_flight import ASYNC
 from gluon.passes.pipeline.agents import Agent
@@ -126,20 +127,16 @@ class Projection:
             self.hooks.fetch(self.b, desc, coords, self._barrier(self.routes.full, group), self.mapping[op.result])
         elif group:
             if op.operands:
-                self.hooks.store(self.b, self.mapping[op.operands[0]], self.mapping[op.result])
+                self._fill(self.mapping[op.operands[0]], self.mapping[op.result])
         else:
-            self._stand_in(op)
-            self.b.block.ops.append(clone_op(op, self.mapping))
+            operands, copy = self._mapped(op.operands), clone_op(op, self.mapping)
+            copy.operands = operands
+            self.b.block.ops.append(copy)
             if late and op in late.overlap.mmas:
-                self.hooks.overlap(self.b.block.ops[-1])
-
-    def _stand_in(self, op: Op) -> None:
-        """A buffer that an agent only names, as in `_keep_alive`, was never handed to it."""
-        for value in op.operands:
-            if value not in self.mapping:
-                self.mapping[value] = self.b(ops.poison, result=value.type)
+                self.hooks.overlap(copy)
 
     def _mapped(self, values: list[Value]) -> list[Value]:
+        """A buffer that an agent only names, as in `_keep_alive`, was never handed to it."""
         return [self.mapping.get(value) or self.b(ops.poison, result=value.type) for value in values]
 
     def _bind(self, old: list[Value], new: list[Value]) -> list[Value]:
@@ -184,7 +181,7 @@ class Projection:
             for value, slot in self._values(group):
                 own = self.mapping[value]
                 tile = b(ops.splat, own, result=self._as_tile(own.type)) if isinstance(own.type, DType) else own
-                b(ops.local_store, tile, slot)
+                self._fill(tile, slot)
             fence = _needs_fence(group.fill, list(group.reads.values()))
             self.hooks.signal(b, self._barrier(self.routes.full, group), group.fill.users, fence)
         if side and late and group in late.overlap.late:
@@ -192,6 +189,12 @@ class Projection:
                 self._release(group, late.previous[late.overlap.late.index(group)], late.started)
         elif side and side.touches and at == side.last:
             self._release(group, self.index[group])
+
+    def _fill(self, value: Value, slot: Value) -> None:
+        """Every thread has waited for the slot to be empty, so the store needs no barrier."""
+        self.b.tags = {MANUAL: True}
+        self.hooks.store(self.b, value, slot)
+        self.b.tags = None
 
     def _release(self, group: Group, index: Value, pred: Value | None = None) -> None:
         if group.repeats:
