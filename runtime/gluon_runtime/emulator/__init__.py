@@ -22,7 +22,7 @@ __all__ = ["MULTIPROCESSORS", "Profile", "Settings", "current_settings", "launch
 # Few, so that a persistent kernel goes round its loop even on a small problem.
 MULTIPROCESSORS = 4
 
-_INSTRUCTION_SETS = {"sm_": "gluon_runtime.emulator.ptx.launch", "gfx": "gluon_runtime.emulator.amd.launch"}
+_INSTRUCTION_SETS = {"sm_": "gluon_runtime.emulator.ptx.launch", "gfx": "gluon_runtime.emulator.amdgpu.launch"}
 
 
 def launch(program: Program, grid: tuple[int, int, int], args: Sequence[Argument]) -> None:

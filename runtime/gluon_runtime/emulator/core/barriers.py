@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,7 +23,7 @@ class Round:
         self.waiting: list[int] = []
         self.clock: np.ndarray | None = None
         self.done = False
-        self.on_done: list[Callable[[], None]] = []
+        self.votes: list[tuple[np.ndarray, np.ndarray]] = []  # lanes and their values, if the barrier reduces
 
 
 class WarpBarrier:
@@ -67,8 +66,6 @@ class WarpBarrier:
             current.done, self.round = True, None
             if current.waiting:
                 self.wait(current, current.waiting)
-            for action in current.on_done:
-                action()
 
     def _needs(self, expected: int | None, current: Round | None = None) -> int:
         if expected is not None:

@@ -164,17 +164,21 @@ class Groups:
 
     def __init__(self, clocks: Clocks, unit: Unit) -> None:
         self.clocks, self.unit = clocks, unit
-        self._committed: dict[int, deque[int]] = {}
+        self._committed: dict[int, deque[tuple[int, np.ndarray | None]]] = {}
 
-    def commit(self, warps: Warps) -> None:
-        for warp in warps:
-            self._committed.setdefault(warp, deque()).append(self.clocks.now)
+    def commit(self, warps: Warps, implied: Sequence[np.ndarray | None] | None = None) -> None:
+        """`implied` has, for each warp, a clock that the end of its group also vouches for."""
+        for index, warp in enumerate(warps):
+            self._committed.setdefault(warp, deque()).append((self.clocks.now, implied[index] if implied else None))
 
     def wait(self, warps: Warps, pending: int) -> None:
         for warp in warps:
-            groups, time = self._committed.get(warp), 0
+            groups, done = self._committed.get(warp), None
             while groups and len(groups) > pending:
-                time = groups.popleft()
-            if time:
-                column = self.clocks.column(self.unit, warp)
-                self.clocks.complete(self.clocks.table[warp], column, time)
+                done = groups.popleft()
+            if done:
+                column, (time, implied) = self.clocks.column(self.unit, warp), done
+                clock = self.clocks.table[warp]
+                self.clocks.complete(clock, column, time)
+                if implied is not None:
+                    np.maximum(clock[: len(implied)], implied, out=clock[: len(implied)])

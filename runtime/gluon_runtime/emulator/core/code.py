@@ -28,6 +28,7 @@ class Flow(enum.Enum):
     COPY = enum.auto()  # a move or a select: bit by bit, and legal on a result that is still in flight
     BITS = enum.auto()  # wherever flipping them would change it
     HALVES = enum.auto()  # each half of a packed result takes after that half of the operands
+    SPLIT = enum.auto()  # the first result takes after the low halves of the operands, the second after the high
     PAIR = enum.auto()  # the high half takes after the first operand, and the low half after the second
     WHOLE = enum.auto()  # one such bit spoils all of it
 

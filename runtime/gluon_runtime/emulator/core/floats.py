@@ -67,7 +67,7 @@ def to_odd(rounded: np.ndarray, error: np.ndarray) -> np.ndarray:
 
 def narrow(x: np.ndarray, dtype: np.dtype, rounding: str = "rn") -> np.ndarray:
     """Round float32 or float64 values once to a narrower format."""
-    if x.itemsize == 8 and dtype not in (np.float32, np.float16):
+    if x.itemsize == 8 and dtype not in (np.float64, np.float32, np.float16):
         single = x.astype(np.float32)  # ml_dtypes goes through float32, which would round twice
         nearest = to_odd(single, x - single).astype(dtype)
     else:

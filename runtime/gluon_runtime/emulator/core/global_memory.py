@@ -108,6 +108,11 @@ class GlobalMemory:
                 return allocation
         raise self._outside(cohort, around, (), address, size, verb)
 
+    def read_from(self, cohort: Cohort, address: int, limit: int = 4096) -> bytes:
+        """The bytes from an address on, as for a string."""
+        allocation = self.find(cohort, address, 1, "read")
+        return allocation.storage[address - allocation.start :][:limit].tobytes()
+
     def locate(
         self, cohort: Cohort, addresses: np.ndarray, offset: int, size: int, arguments: tuple[int, ...], verb: str
     ) -> list[tuple[Allocation, slice | np.ndarray, np.ndarray]]:
@@ -160,11 +165,6 @@ class GlobalMemory:
         if distance < -(1 << 24):
             advice = "An offset may have wrapped around 32 bits: compute it in int64."
         return cohort.fault_here("out-of-bounds", headline, verb, advice=advice)
-
-    def load(self, cohort: Cohort, allocation: Allocation, index: np.ndarray, size: int, by: Clusters) -> np.ndarray:
-        if allocation.cell:
-            self.check_load(cohort, allocation, index, size, by)
-        return allocation.pieces(size)[1].take(index)
 
     def check_load(self, cohort: Cohort, allocation: Allocation, index: np.ndarray, size: int, by: Clusters) -> None:
         cells = allocation.cells(index, size, writing=False)

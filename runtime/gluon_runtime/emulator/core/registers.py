@@ -119,7 +119,7 @@ class Window(dict[str, _Rows]):
 
     def scatter(self, vector: Vector, lanes: Lanes, values: np.ndarray) -> None:
         rows = vector.rows
-        if lanes is not ALL and not isinstance(rows, slice):
+        if not isinstance(lanes, slice) and not isinstance(rows, slice):
             rows = rows[:, None]
         self.banks[vector.bank][rows, lanes] = values
 

@@ -81,7 +81,7 @@ class Strand:
         """For instructions that single threads issue: each lane's warp, and its operands as unsigned integers."""
         window, width = self.window, self.cohort.warp_size
         rows = [window.bits(register) for register in registers]
-        for lane in range(len(window.lane_ids)) if isinstance(lanes, slice) else lanes.tolist():
+        for lane in range(len(window.lane_ids))[lanes] if isinstance(lanes, slice) else lanes.tolist():
             yield (window.start + lane) // width, [row.item(lane) for row in rows]
 
     def alike(self, lanes: Lanes, *registers: Register) -> list[tuple[Lanes, list[int]]]:
@@ -104,9 +104,11 @@ class Strand:
         return list(found)
 
     def groups(self, lanes: Lanes, size: int) -> list[tuple[int, Lanes]]:
-        """The aligned groups of `size` lanes that take part, each as its first warp and a slice of the window."""
+        """The aligned groups of `size` lanes that take part, each as its first warp and its lanes."""
         width, start = self.cohort.warp_size, self.window.start
         if lanes is ALL and self.window.stop - start == size:
             return [(self.warps.start, ALL)]
-        firsts = self.ids(lanes)[::size].tolist()
-        return [(first // width, slice(first - start, first - start + size)) for first in firsts]
+        ids = self.ids(lanes)
+        if len(ids) % size == 0 and np.count_nonzero(ids[::size] % size) == 0:
+            return [(first // width, slice(first - start, first - start + size)) for first in ids[::size].tolist()]
+        return [(first // width, ids[ids // size * size == first] - start) for first in np.unique(ids // size * size).tolist()]

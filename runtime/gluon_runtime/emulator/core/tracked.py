@@ -120,6 +120,11 @@ class TrackedMemory:
         self._atomics.record(access, rows, width)
         return self.undefined(index, size, access, owner)
 
+    def note_read(self, place: int, stamp: int) -> None:
+        """Record, without a check, that someone has used one cell."""
+        self._reads.row(stamp & COLUMN)[place // self.cell] = stamp
+        self._reads.latest[stamp & COLUMN] = stamp
+
     def check_write(
         self,
         index: np.ndarray,

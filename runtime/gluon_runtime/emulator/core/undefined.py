@@ -66,7 +66,7 @@ class UndefinedRegisters:
             results = _flip_and_compare(instruction, window, operands)
         else:
             instruction.run(window)
-            results = [_spread(instruction, window.bits(register), operands) for register in instruction.writes]
+            results = _spread(instruction, len(window.lane_ids), operands)
         source = guard or next(iter(spoiled.values()))
         for register, bits in zip(instruction.writes, results):
             bits = bits[ids - window.start] | (fill(guard.bits[0] != 0, bits.dtype) if guard else bits.dtype.type(0))
@@ -94,17 +94,20 @@ def _flip_and_compare(instruction: Compute, window: Window, operands: dict[Regis
     return results
 
 
-def _spread(instruction: Compute, result: np.ndarray, operands: dict[Register, np.ndarray]) -> np.ndarray:
-    halves = np.zeros((len(result), 2), bool)
+def _spread(instruction: Compute, lanes: int, operands: dict[Register, np.ndarray]) -> list[np.ndarray]:
+    flow, halves = instruction.flow, np.zeros((lanes, 2), bool)
     for position, register in enumerate(instruction.reads):
         if (bits := operands.get(register)) is None:
             continue
-        if instruction.flow is Flow.HALVES:
+        if flow in (Flow.HALVES, Flow.SPLIT) and bits.itemsize > 1:
             halves |= bits.view(UNSIGNED[bits.itemsize // 2]).reshape(-1, 2) != 0
-        elif instruction.flow is Flow.PAIR:
+        elif flow is Flow.PAIR:
             halves[:, 1 - position] |= bits != 0
         else:
             halves |= bits[:, None] != 0
-    if result.itemsize == 1:
-        return halves.any(1).view(np.uint8)
-    return fill(halves, UNSIGNED[result.itemsize // 2]).view(result.dtype)[:, 0]
+    if flow is Flow.SPLIT:
+        return [fill(halves[:, half], UNSIGNED[size_of(each)]) for half, each in enumerate(instruction.writes)]
+    return [
+        fill(halves, UNSIGNED[size // 2]).view(UNSIGNED[size])[:, 0] if size > 1 else halves.any(1).view(np.uint8)
+        for size in map(size_of, instruction.writes)
+    ]

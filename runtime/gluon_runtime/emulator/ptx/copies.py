@@ -1,0 +1,174 @@
+"""Asynchronous copies without a tensor map, and the groups in which copies are waited for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from gluon_runtime.emulator.core.global_memory import Allocation
+from gluon_runtime.emulator.core.registers import DTYPES, Lanes, size_of
+from gluon_runtime.emulator.core.shared import DATA, RANK_SHIFT
+from gluon_runtime.emulator.core.strand import Strand
+from gluon_runtime.emulator.core.tracked import PIECES, Owner, as_bytes
+from gluon_runtime.emulator.core.undefined import Undefined
+from gluon_runtime.emulator.ptx import atomics, mbarrier
+from gluon_runtime.emulator.ptx.decoder import Decoder
+from gluon_runtime.emulator.ptx.machine import ASYNC_COPY, BULK_LOAD, BULK_STORE, Machine
+from gluon_runtime.emulator.ptx.opcodes import SCALARS, SHARED, Opcode, instruction
+
+CHUNK = 16  # bulk copies move aligned pieces of so many bytes
+BULK = rf"global|{SHARED}|bulk_group|mbarrier::complete_tx::bytes|multicast::cluster|L2::cache_hint"
+_IN_CTA = (1 << RANK_SHIFT) - 1
+
+
+@instruction("cp.async", rf"ca|cg|global|{SHARED}|L2::\w+")
+def _copy(decoder: Decoder, op: Opcode, args: list[str]) -> None:
+    (target, target_offset, _), (source, offset, _) = decoder.address(args[0]), decoder.address(args[1])
+    size = int(args[2], 0)
+    limited = len(args) > 3 + ("L2::cache_hint" in op)
+    limit = decoder.value(args[3] if limited else args[2], "u32")  # the bytes to read, or whether to read none
+    decoder.stores_shared(size)
+
+    def fetch(machine: Machine, strand: Strand, lanes: Lanes, width: int, skip: int = 0) -> np.ndarray:
+        addresses, arguments = strand.get(source, "u64", lanes), machine.kernel.pointers.get(source, ())
+        return machine.load_global(strand, lanes, addresses, offset + skip, width, arguments)
+
+    def run(machine: Machine, strand: Strand, lanes: Lanes) -> None:
+        sizes = strand.window.bits(limit)[lanes]
+        sizes = size * (1 - sizes) if size_of(limit) == 1 else sizes
+        whole = sizes == size
+        if (count := np.count_nonzero(whole)) == len(whole):
+            values = fetch(machine, strand, lanes, size)
+        else:
+            values, positions = np.zeros(len(whole), PIECES[size]), strand.ids(lanes) - strand.window.start
+            if count:
+                values[whole] = fetch(machine, strand, positions[whole], size)
+            for byte in range(min(sizes[~whole].max(), size)):
+                some = ~whole & (sizes > byte)
+                as_bytes(values)[some, byte] = fetch(machine, strand, positions[some], 1, byte)
+        machine.shared.store(strand, lanes, strand.get(target, "u32", lanes), target_offset, values, unit=ASYNC_COPY)
+
+    decoder.effect(run, (target, source, limit))
+
+
+@instruction("cp.async.commit_group cp.async.wait_group cp.async.wait_all")
+@instruction("cp.async.bulk.commit_group cp.async.bulk.wait_group", "read")
+def _group(decoder: Decoder, op: Opcode, args: list[str]) -> None:
+    unit = BULK_STORE if ".bulk." in op.name else ASYNC_COPY
+    commits, waits = not op.name.endswith("wait_group"), not op.name.endswith("commit_group")
+    pending = int(args[0], 0) if args else 0
+
+    def run(machine: Machine, strand: Strand, lanes: Lanes) -> None:
+        if machine.checks and commits:
+            machine.groups[unit].commit(strand.warps_of(lanes))
+        if machine.checks and waits:
+            machine.groups[unit].wait(strand.warps_of(lanes), pending)
+
+    decoder.effect(run)
+
+
+def destinations(machine: Machine, target: int, barrier: int, mask: int | None, pair: bool) -> Iterator[tuple[int, int]]:
+    """The addresses of the data and of the barrier for each CTA that a load goes to."""
+    if mask is None:
+        yield target, barrier
+        return
+    if not mask or mask >> machine.cluster_size:
+        headline = f"the multicast mask {mask:#b} does not fit a cluster of {machine.cluster_size}"
+        raise machine.fault_here("out-of-bounds", headline, "issued")
+    for rank in range(machine.cluster_size):
+        if mask >> rank & 1:
+            # For a pair of CTAs, the barrier's address says which of the two is signalled.
+            signalled = rank & ~1 | barrier >> RANK_SHIFT & 1 if pair else rank
+            yield rank << RANK_SHIFT | target & _IN_CTA, signalled << RANK_SHIFT | barrier & _IN_CTA
+
+
+def deliver(
+    machine: Machine,
+    warp: int,
+    index: np.ndarray,
+    owner: Owner,
+    chunks: np.ndarray,
+    barrier_address: int,
+    size: int,
+    undefined: Undefined | None = None,
+) -> None:
+    """Land a bulk load in shared memory, and count `size` bytes on its barrier."""
+    barrier, _ = mbarrier.find(machine, [warp], barrier_address)
+    stamp = None
+    if machine.checks:
+        access = machine.clocks.by_unit(machine.origin, BULK_LOAD, [warp], barrier.copy_column())
+        machine.shared.check_write(index, CHUNK, access, owner, undefined)
+        stamp = int(access.stamps)
+        machine.reach(warp, index.item(0) * CHUNK, stamp)
+    machine.shared.pieces[CHUNK][index] = chunks
+    barrier.receive(warp, size, stamp)
+
+
+def collect(machine: Machine, warp: int, index: np.ndarray, owner: Owner) -> tuple[np.ndarray, Undefined | None]:
+    """Read the source of a bulk store from shared memory."""
+    undefined = None
+    if machine.checks:
+        column = machine.clocks.column(BULK_STORE, warp)
+        access = machine.clocks.by_unit(machine.origin, BULK_STORE, [warp], column, fenced=True)
+        undefined = machine.shared.check_read(index, CHUNK, access, owner)
+        machine.last_stores[warp] = int(access.stamps)
+    return machine.shared.pieces[CHUNK].take(index), undefined
+
+
+def write_out(
+    machine: Machine, allocation: Allocation, index: np.ndarray, values: np.ndarray, reduce: Callable | None, kind: str
+) -> None:
+    """Store pieces to global memory, or combine them with what is there as elements of type `kind`."""
+    if reduce is None:
+        return machine.memory.store(machine, allocation, index, values, machine.first_cluster)
+    pieces, dtype = machine.memory.writable(machine, allocation, values.itemsize), DTYPES[kind]
+    pieces[index] = reduce(pieces.take(index).view(dtype), values.view(dtype)).astype(dtype).view(pieces.dtype)
+    machine.memory.changes += 1
+
+
+def _in_global(machine: Machine, address: int, size: int, verb: str) -> tuple[Allocation, np.ndarray]:
+    if (address | size) % CHUNK:
+        raise machine.fault_here("misaligned", f"a bulk copy's address and size must be multiples of {CHUNK}", verb)
+    allocation = machine.memory.find(machine, address, size, verb)
+    return allocation, np.arange(size // CHUNK) + (address - allocation.pieces(CHUNK)[0]) // CHUNK
+
+
+def _in_shared(machine: Machine, warp: int, address: int, size: int) -> tuple[np.ndarray, Owner]:
+    place, owner = machine.shared.span(warp, address, size, CHUNK, DATA)
+    return np.arange(place // CHUNK, (place + size) // CHUNK), owner
+
+
+@instruction("cp.async.bulk", BULK)
+@instruction("cp.reduce.async.bulk", "|".join(["global|shared::cta|bulk_group|L2::cache_hint|noftz", atomics.OPERATIONS, SCALARS]))
+def _bulk_copy(decoder: Decoder, op: Opcode, args: list[str]) -> None:
+    operands = [decoder.place(args[0]), decoder.place(args[1]), decoder.value(args[2], "u32")]
+    kind = op.type if "reduce" in op.name else "u8"
+    reduce = atomics.operation(op, kind) if "reduce" in op.name else None
+
+    def store(machine: Machine, warp: int, target: int, source: int, size: int) -> None:
+        allocation, index = _in_global(machine, target, size, "written")
+        chunks, undefined = collect(machine, warp, *_in_shared(machine, warp, source, size))
+        if undefined:
+            raise machine.never_written(undefined, "global memory")
+        write_out(machine, allocation, index, chunks, reduce, kind)
+
+    def load(machine: Machine, warp: int, target: int, source: int, size: int, bar: int, mask: int | None = None) -> None:
+        undefined = None
+        if op.spaces[1] == "global":
+            allocation, index = _in_global(machine, source, size, "read")
+            chunks = allocation.pieces(CHUNK)[1].take(index)
+        else:
+            index, owner = _in_shared(machine, warp, source, size)
+            chunks = machine.shared.pieces[CHUNK].take(index)
+            if machine.checks:
+                column = mbarrier.find(machine, [warp], bar)[0].copy_column()
+                access = machine.clocks.by_unit(machine.origin, BULK_LOAD, [warp], column, fenced=True)
+                undefined = machine.shared.check_read(index, CHUNK, access, owner)
+        for data, signalled in destinations(machine, target, bar, mask, pair=False):
+            deliver(machine, warp, *_in_shared(machine, warp, data, size), chunks, signalled, size, undefined)
+
+    if op.spaces[0] == "global":
+        return decoder.for_each_thread(store, *operands)
+    mask = [decoder.value(args[4], "u16")] if "multicast::cluster" in op else []
+    decoder.for_each_thread(load, *operands, decoder.place(args[3]), *mask)

@@ -1,0 +1,136 @@
+"""What the tensor-core instructions share: element formats, and operands that descriptors place in shared memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gluon_runtime.emulator.core.clocks import Access
+from gluon_runtime.emulator.core.floats import FORMATS, values_of
+from gluon_runtime.emulator.core.registers import UNSIGNED
+from gluon_runtime.emulator.core.tracked import Owner
+from gluon_runtime.emulator.core.undefined import Undefined
+from gluon_runtime.emulator.ptx.copies import CHUNK
+from gluon_runtime.emulator.ptx.machine import Machine
+from gluon_runtime.emulator.ptx.tma import swizzled
+
+DEPTH = 32  # bytes of K that one MMA takes from shared memory
+_SWIZZLES = (0, 128, 64, 32)
+
+
+def element_bytes(kind: str) -> int:
+    """Formats of fewer than 8 bits count as one byte."""
+    return {"f64": 8, "tf32": 4, "f16": 2, "bf16": 2}.get(kind, 1)
+
+
+def unpack(raw: np.ndarray, bits: int) -> np.ndarray:
+    """Split the bytes along the last axis into codes of 4 or 6 bits, lowest first."""
+    if bits == 4:
+        return np.stack([raw & 15, raw >> 4], -1).reshape(*raw.shape[:-1], -1)
+    digits = np.unpackbits(raw, -1, bitorder="little").reshape(*raw.shape[:-1], -1, bits)
+    return np.packbits(digits, -1, bitorder="little")[..., 0]
+
+
+def decode(raw: np.ndarray, kind: str) -> np.ndarray:
+    """The elements along the last axis of some contiguous words, as floats. Integer products are exact in float32."""
+    if kind == "f64":
+        return raw.view(np.float64)
+    if kind == "tf32":
+        return (raw.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+    if kind in FORMATS:
+        return values_of(kind).take(raw.view(UNSIGNED[element_bytes(kind)]))
+    if kind in ("s4", "u4"):
+        codes = unpack(raw.view(np.uint8), 4) << 4
+        return ((codes.view(np.int8) if kind == "s4" else codes) >> 4).astype(np.float32)
+    return raw.view(np.int8 if kind == "s8" else np.uint8).astype(np.float32)
+
+
+def accumulate(product: np.ndarray, words: np.ndarray | None, kind: str, saturate: bool = False) -> np.ndarray:
+    """Add a product to the bits of an accumulator, if there is one. Returns bits; those of f16 are 16 wide."""
+    if kind == "s32":
+        total = product.astype(np.int64) + (0 if words is None else words.view(np.int32))
+        return (np.clip(total, -(1 << 31), (1 << 31) - 1) if saturate else total).astype(np.uint32)
+    dtype = FORMATS[kind]
+    total = product if words is None else product + words.view(dtype)
+    return total.astype(dtype, copy=False).view(UNSIGNED[dtype.itemsize])
+
+
+@dataclass(eq=False, slots=True)
+class Operand:
+    values: np.ndarray  # [..., M or N, K]
+    undefined: Undefined | None = None  # its bits are flags, one for each row of `values`
+
+
+def rows_undefined(undefined: Undefined | None, bits: np.ndarray | None = None) -> Undefined | None:
+    if undefined is None:
+        return None
+    flags = (undefined.bits if bits is None else bits).any(-1)
+    return undefined.like(flags) if np.count_nonzero(flags) else None
+
+
+def product_undefined(a: Operand, b: Operand) -> Undefined | None:
+    """Never-written operands spoil only their own rows or columns, which a kernel may go on to mask. Gives flags."""
+    if not (source := a.undefined or b.undefined):
+        return None
+    rows, columns = (x.undefined.bits if x.undefined else np.zeros(x.values.shape[:-1], bool) for x in (a, b))
+    return source.like(rows[..., :, None] | columns[..., None, :])
+
+
+def either(first: Undefined | None, second: Undefined | None) -> Undefined | None:
+    return first.like(first.bits | second.bits) if first and second else first or second
+
+
+def _plan(
+    machine: Machine, cta: int, descriptor: int, rows: int, element: int, transposed: bool, depth: int, role: str
+) -> tuple[np.ndarray, Owner]:
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    span = _SWIZZLES[descriptor >> 62]
+    if descriptor >> 61 & 1 or descriptor >> 52 & 1:
+        raise machine.fault_here("misaligned", "the emulator does not know this mode of a matrix descriptor", "issued")
+    pitch = span or CHUNK
+    if transposed:
+        if not span:
+            leading, stride = stride, leading
+        k, byte = np.arange(depth // element)[:, None], np.arange(0, rows * element, CHUNK)
+        addresses = start + byte // pitch * leading + byte % pitch + k // 8 * stride + k % 8 * pitch
+    else:
+        row, byte = np.arange(rows)[:, None], np.arange(0, depth, CHUNK)
+        addresses = start + row // 8 * stride + row % 8 * pitch + (byte if span else byte // CHUNK * leading)
+    phase = (descriptor >> 49 & 7) << 7
+    offsets = swizzled(addresses.ravel() - phase, span) + phase - machine.shared.base
+    owner = machine.shared.owner(machine.origin, (role,), offsets, int(offsets.min()), int(offsets.max()) + CHUNK)
+    return (offsets + cta * machine.shared.stride) // CHUNK, owner
+
+
+def read_shared(
+    machine: Machine,
+    cta: int,
+    descriptor: int,
+    rows: int,
+    access: Access | None,
+    role: str,
+    element: int = 1,
+    transposed: bool = False,
+    depth: int = DEPTH,
+) -> tuple[np.ndarray, Undefined | None]:
+    """The bytes of a matrix as they lie: [row, K], or [K, row] if it is transposed."""
+    key = machine.origin, cta, descriptor, rows, element, transposed, depth, role
+    if key not in machine.plans:
+        machine.plans[key] = _plan(machine, *key[1:])
+    index, owner = machine.plans[key]
+    lines = depth // element if transposed else rows
+    undefined = machine.shared.check_read(index, CHUNK, access, owner) if access else None
+    raw = machine.shared.pieces[CHUNK].take(index).view(np.uint8).reshape(lines, -1)
+    return raw, undefined and undefined.like(undefined.bits.reshape(lines, -1))
+
+
+def shared_operand(
+    machine: Machine, cta: int, descriptor: int, rows: int, access: Access | None, role: str, kind: str, transposed: bool
+) -> Operand:
+    element = element_bytes(kind)
+    raw, undefined = read_shared(machine, cta, descriptor, rows, access, role, element, transposed)
+    if not transposed:
+        return Operand(decode(raw, kind), rows_undefined(undefined))
+    flags = undefined and rows_undefined(undefined, undefined.bits.view(UNSIGNED[element]).T[:rows])
+    return Operand(decode(raw, kind).T[:rows], flags)

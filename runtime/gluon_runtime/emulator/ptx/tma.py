@@ -1,0 +1,152 @@
+"""Copies between shared memory and the tensor that a tensor map describes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gluon_runtime.emulator.core.global_memory import Allocation
+from gluon_runtime.emulator.core.shared import DATA
+from gluon_runtime.emulator.core.tracked import PIECES, Owner
+from gluon_runtime.emulator.ptx import atomics, tensor_map
+from gluon_runtime.emulator.ptx.copies import BULK, CHUNK, collect, deliver, destinations, write_out
+from gluon_runtime.emulator.ptx.decoder import Decoder
+from gluon_runtime.emulator.ptx.machine import Machine
+from gluon_runtime.emulator.ptx.opcodes import Opcode, instruction
+from gluon_runtime.emulator.ptx.tensor_map import TensorMap
+
+_ALIGNMENT = 128  # of a box in shared memory
+_NAN = {"f16": 0x7FFF, "bf16": 0x7FFF, "f32": 0x7FFFFFFF, "f64": (1 << 63) - 1}
+
+
+def swizzled(addresses: np.ndarray, span: int) -> np.ndarray:
+    """The swizzle acts on absolute addresses in shared memory, for copies and for MMAs alike."""
+    return addresses ^ (addresses >> 7 & span // 16 - 1) << 4 if span else addresses
+
+
+def _chunks(machine: Machine, warp: int, address: int, tensor: TensorMap, boxes: int) -> tuple[np.ndarray, Owner]:
+    """Where the chunks of some boxes lie in shared memory, in row-major order."""
+    key = machine.origin, address, tensor.box, tensor.element, tensor.swizzle, tensor.padded, boxes
+    if key not in machine.plans:
+        row = tensor.box[-1] * tensor.element * (1 + tensor.padded)
+        pitch, rows = tensor.swizzle or row, boxes * math.prod(tensor.box[:-1])
+        place, owner = machine.shared.span(warp, address, rows * pitch, _ALIGNMENT, DATA)
+        start = address & 0xFFFFFF
+        dense = start + np.add.outer(np.arange(rows) * pitch, np.arange(0, row, CHUNK)).ravel()
+        machine.plans[key] = (swizzled(dense, tensor.swizzle) + (place - start)) // CHUNK, owner
+    return machine.plans[key]
+
+
+class _Window:
+    """The part of a box that lies inside the tensor."""
+
+    def __init__(self, machine: Machine, tensor: TensorMap, corner: list[int], verb: str) -> None:
+        if tensor.padded:
+            corner = [*corner[:-1], corner[-1] // 2]
+        if corner[-1] * tensor.element % CHUNK:
+            headline = f"a TMA copy starts at column {corner[-1]}, which is not a multiple of {CHUNK} bytes"
+            raise machine.fault_here("misaligned", headline, "issued")
+        starts = [max(first, 0) for first in corner]
+        stops = [min(first + size, extent) for first, size, extent in zip(corner, tensor.box, tensor.shape)]
+        self.tensor, self.shape = tensor, tuple(stop - start for start, stop in zip(starts, stops))
+        self.in_box = tuple(slice(start - first, stop - first) for first, start, stop in zip(corner, starts, stops))
+        self.allocation: Allocation | None = None
+        if min(self.shape) > 0:
+            self.address = tensor.address + sum(start * stride for start, stride in zip(starts, tensor.strides))
+            span = sum((size - 1) * stride for size, stride in zip(self.shape, tensor.strides)) + tensor.element
+            self.allocation = machine.memory.find(machine, self.address, span, verb, anchor=tensor.address)
+
+    def elements(self) -> np.ndarray:
+        assert self.allocation
+        offset, dtype = self.address - self.allocation.start, PIECES[self.tensor.element]
+        return np.ndarray(self.shape, dtype, self.allocation.storage, offset, self.tensor.strides)
+
+    def pieces(self) -> tuple[np.ndarray, int]:
+        """Their indices in the allocation, and their size."""
+        assert self.allocation
+        row = self.shape[-1] * self.tensor.element
+        size = math.gcd(row, CHUNK)
+        index = np.arange(row // size) + (self.address - self.allocation.pieces(size)[0]) // size
+        for extent, stride in zip(self.shape[-2::-1], self.tensor.strides[-2::-1]):
+            index = np.add.outer(np.arange(extent) * (stride // size), index).ravel()
+        return index, size
+
+
+def _read_box(machine: Machine, tensor: TensorMap, corner: list[int]) -> np.ndarray:
+    window = _Window(machine, tensor, corner, "read")
+    if window.allocation and window.allocation.cell:
+        machine.memory.check_load(machine, window.allocation, *window.pieces(), machine.first_cluster)
+    if window.shape == tensor.box:
+        return window.elements().ravel()
+    box = np.full(tensor.box, _NAN.get(tensor.kind, 0) if tensor.nan_fill else 0, PIECES[tensor.element])
+    if window.allocation:
+        box[window.in_box] = window.elements()
+    return box.ravel()
+
+
+def _corners(op: Opcode, coordinates: tuple[int, ...]) -> list[list[int]]:
+    """Coordinates come innermost first. A gather or scatter has one column and four rows."""
+    signed = [(each & 0xFFFFFFFF ^ 1 << 31) - (1 << 31) for each in coordinates]
+    return [[row, signed[0]] for row in signed[1:]] if op.pick("tile::gather4", "tile::scatter4") else [signed[::-1]]
+
+
+def _tensor(machine: Machine, address: int, corners: list[list[int]]) -> TensorMap:
+    tensor = tensor_map.read(machine, address)
+    if len(tensor.box) != len(corners[0]) or (len(corners) > 1 and tensor.box[0] != 1):
+        raise machine.fault_here("out-of-bounds", f"a TMA copy does not fit its descriptor's box, {tensor.box}", "issued")
+    return tensor
+
+
+def _map_operand(decoder: Decoder, text: str) -> list[int]:
+    address, _, coordinates = text.strip("[] ").partition(",")
+    parts = coordinates.strip("{} \t").split(",")
+    return [decoder.place(f"[{address}]"), *(decoder.value(part.strip(), "s32") for part in parts)]
+
+
+_TENSOR = BULK + "|[1-5]d|tile|tile::gather4|tile::scatter4|cta_group::[12]"
+
+
+@instruction("cp.async.bulk.tensor", _TENSOR)
+@instruction("cp.reduce.async.bulk.tensor", f"{_TENSOR}|{atomics.OPERATIONS}")
+def _copy(decoder: Decoder, op: Opcode, args: list[str]) -> None:
+    (_store if op.spaces[0] == "global" else _load)(decoder, op, args)
+
+
+def _load(decoder: Decoder, op: Opcode, args: list[str]) -> None:
+    multicast, pair = "multicast::cluster" in op, "cta_group::2" in op
+
+    def run(machine: Machine, warp: int, target: int, barrier: int, mask: int, address: int, *coordinates: int) -> None:
+        corners = _corners(op, coordinates)
+        tensor = _tensor(machine, address, corners)
+        boxes = [_read_box(machine, tensor, corner) for corner in corners]
+        data = np.concatenate(boxes) if len(boxes) > 1 else boxes[0]
+        chunks = (np.pad(data.reshape(-1, 8), ((0, 0), (0, 8))).ravel() if tensor.padded else data).view(PIECES[CHUNK])
+        for place, signalled in destinations(machine, target, barrier, mask if multicast else None, pair):
+            deliver(machine, warp, *_chunks(machine, warp, place, tensor, len(boxes)), chunks, signalled, data.nbytes)
+
+    mask = decoder.value(args[3] if multicast else "0", "u16")
+    decoder.for_each_thread(run, decoder.place(args[0]), decoder.place(args[2]), mask, *_map_operand(decoder, args[1]))
+
+
+def _store(decoder: Decoder, op: Opcode, args: list[str]) -> None:
+    def run(machine: Machine, warp: int, source: int, address: int, *coordinates: int) -> None:
+        corners = _corners(op, coordinates)
+        tensor = _tensor(machine, address, corners)
+        if min(map(min, corners)) < 0 or tensor.padded:
+            problem = "padded 4-bit values" if tensor.padded else f"negative coordinates, {corners}"
+            raise machine.fault_here("out-of-bounds", f"a TMA store cannot take {problem}", "issued")
+        chunks, undefined = collect(machine, warp, *_chunks(machine, warp, source, tensor, len(corners)))
+        shape, dtype = (len(corners), *tensor.box), PIECES[tensor.element]
+        reduce = atomics.operation(op, tensor.kind) if "reduce" in op.name else None
+        for number, corner in enumerate(corners):
+            window = _Window(machine, tensor, corner, "written")
+            if not window.allocation:
+                continue
+            if undefined and np.count_nonzero(undefined.bits.view(dtype).reshape(shape)[number][window.in_box]):
+                raise machine.never_written(undefined, "global memory")
+            index, size = window.pieces()
+            values = chunks.view(dtype).reshape(shape)[number][window.in_box].ravel().view(PIECES[size])
+            write_out(machine, window.allocation, index, values, reduce, tensor.kind)
+
+    decoder.for_each_thread(run, decoder.place(args[1]), *_map_operand(decoder, args[0]))
