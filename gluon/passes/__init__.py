@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from gluon.ir.backend import Backend, Target
 from gluon.ir.nodes import Module
+from gluon.ir.ops import pipeline as agent_ops
 from gluon.passes.allocation import Buffer, SharedMemory, allocate_shared
 from gluon.passes.auto_layouts import resolve_layouts
 from gluon.passes.axis import AxisInfo, analyze_axes
@@ -13,7 +14,6 @@ from gluon.passes.constants import propagate_constants
 from gluon.passes.cse import eliminate_common
 from gluon.passes.dead_code import eliminate_dead
 from gluon.passes.inline import inline_calls
-from gluon.passes.pipeline import split
 from gluon.passes.plan import Plan, plan_module
 
 CLEANUP: list[tuple[str, Callable[[Module, Target], None]]] = [
@@ -24,11 +24,15 @@ CLEANUP: list[tuple[str, Callable[[Module, Target], None]]] = [
     ("canonicalize", canonicalize),
     ("dead-code", eliminate_dead),
 ]
+_FOR_THE_PIPELINE = (agent_ops.pipeline, agent_ops.fetch)
 
 
 def split_agents(module: Module, backend: Backend) -> None:
     """Runs after `CLEANUP`, and again after itself if the kernel uses `gl.pipeline` or `gl.fetch`."""
-    if split(module, backend):
+    if asked := [op for op in module.entry.body.walk() if op.kind in _FOR_THE_PIPELINE]:
+        from gluon.passes.pipeline import split  # few kernels need it
+
+        split(module, backend, asked)
         for _, run in CLEANUP:
             run(module, backend.target)
 

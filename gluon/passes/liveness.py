@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gluon.core.errors import CompilationError
 from gluon.ir import ops
 from gluon.ir.declare import Effect, Trait
 from gluon.ir.nodes import Block, Function, Op, Value
@@ -27,6 +28,24 @@ class _Position(NamedTuple):
     at: int
     scope: Op | None  # the innermost loop or `warp_specialize` around
     partition: tuple[Op, int] | None
+
+
+def _check_one_at_a_time(loop: Op, carried: Value, root: Op) -> None:
+    """An allocation gives the same memory in every trip, so filling the new buffer destroys the one before."""
+    old, new, filled = {carried}, {root.result}, False
+    for op in (op for region in loop.regions for op in region.walk()):
+        for views in (old, new):
+            if op.kind.traits & Trait.VIEW and op.operands[0] in views:
+                views.add(op.result)
+        for value, effect in effects(op):
+            if filled and value in old and effect in (Effect.READ, Effect.ASYNC_READ):
+                raise CompilationError(
+                    f"this reads the buffer that line {root.location.line} allocated in the trip before, but that "
+                    "memory now holds this trip's buffer",
+                    "allocate two stages outside the loop, and take turns with .index(i % 2)",
+                    op.location,
+                )
+            filled |= value in new and effect in (Effect.WRITE, Effect.ASYNC_WRITE)
 
 
 class Liveness:
@@ -82,6 +101,8 @@ class Liveness:
                 for arg in op.regions[0].args:  # a buffer may be handed to the next trip
                     for root in self.roots(arg):
                         self._reach(root, op)
+                        if self._positions[root].at > self._positions[op].at:
+                            _check_one_at_a_time(op, arg, root)
             for value, effect in effects(op):
                 for root in self.roots(value):
                     self.uses[root].add(effect)

@@ -76,6 +76,20 @@ def test_views_that_swap_keep_both_buffers_alive():
     assert len(plan.shared.roots(find(module, ops.local_store)[-1]["dst"])) == 2
 
 
+def test_the_buffer_of_the_trip_before_is_gone():
+    @gluon.jit
+    def kernel(n):
+        previous = row()
+        for _ in range(n):
+            current = row()
+            touch(current)
+            gl.device_print("", previous.load(LINE))
+            previous = current
+
+    with pytest.raises(gluon.CompilationError, match=r"(?s)trip before.*previous.load"):
+        planned(kernel, "i32")
+
+
 def test_partitions_run_at_once():
     @gluon.jit
     def kernel():

@@ -12,7 +12,7 @@ from gluon.ir.backend import Backend, Site
 from gluon.ir.builder import Builder
 from gluon.ir.channels import Channels
 from gluon.ir.nodes import Block, Function, Module, Op, Value
-from gluon.ir.ops.pipeline import fetch, pipeline
+from gluon.ir.ops.pipeline import pipeline
 from gluon.ir.verify import function_site
 from gluon.passes.pipeline.agents import Agent, Cast
 from gluon.passes.pipeline.channels import Routes
@@ -20,12 +20,9 @@ from gluon.passes.pipeline.independence import check_global_memory
 from gluon.passes.pipeline.projection import Projection, allocate_rings
 
 
-def split(module: Module, backend: Backend) -> bool:
-    """Whether there was anything to do."""
+def split(module: Module, backend: Backend, asked: list[Op]) -> None:
+    """`asked` has the kernel's `pipeline` and `fetch` operations."""
     function = module.entry
-    asked = [op for op in function.body.walk() if op.kind is pipeline or op.kind is fetch]
-    if not asked:
-        return False
     request = _request(function, asked)
     with located((request or asked[0]).location):
         hooks = backend.channels()
@@ -36,7 +33,6 @@ def split(module: Module, backend: Backend) -> bool:
         check_global_memory(function, cast)
         routes = Routes(function, cast, hooks, request.attrs["stages"] if request else 1)
         _rebuild(function, cast, routes, hooks, site, request)
-    return True
 
 
 def _request(function: Function, asked: list[Op]) -> Op | None:
