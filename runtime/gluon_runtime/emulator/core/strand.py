@@ -111,4 +111,7 @@ class Strand:
         ids = self.ids(lanes)
         if len(ids) % size == 0 and np.count_nonzero(ids[::size] % size) == 0:
             return [(first // width, slice(first - start, first - start + size)) for first in ids[::size].tolist()]
-        return [(first // width, ids[ids // size * size == first] - start) for first in np.unique(ids // size * size).tolist()]
+        return [
+            (first // width, ids[ids // size * size == first] - start)
+            for first in np.unique(ids // size * size).tolist()
+        ]

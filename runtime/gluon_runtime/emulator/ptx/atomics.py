@@ -58,7 +58,9 @@ def _update(pieces: np.ndarray, index: np.ndarray, function: Callable, dtype: np
     return found
 
 
-@instruction("atom red", "|".join([OPERATIONS, SCALARS, ORDERING, SHARED, "global|b?f16x2|noftz|v[248]|L2::cache_hint"]))
+@instruction(
+    "atom red", "|".join([OPERATIONS, SCALARS, ORDERING, SHARED, "global|b?f16x2|noftz|v[248]|L2::cache_hint"])
+)
 def _atomic(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     target = decoder.vector(args.pop(0), op.type) if op.name == "atom" else None
     address = Address(decoder, op, args[0])
@@ -72,13 +74,17 @@ def _atomic(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     if address.space != "shared":
         decoder.kernel.batchable = False
 
-    def update_shared(machine: Machine, strand: Strand, lanes: Lanes, addresses: np.ndarray, operands: list) -> np.ndarray:
+    def update_shared(
+        machine: Machine, strand: Strand, lanes: Lanes, addresses: np.ndarray, operands: list
+    ) -> np.ndarray:
         index, access, owner = machine.shared.locate(strand, lanes, addresses, offset, size)
         if access and (undefined := machine.shared.check_atomic(index, size, access, owner)):
             raise machine.never_written(undefined, "an atomic operation")
         return _update(machine.shared.pieces[size], index, function, dtype, operands)
 
-    def update_global(machine: Machine, strand: Strand, lanes: Lanes, addresses: np.ndarray, operands: list) -> np.ndarray:
+    def update_global(
+        machine: Machine, strand: Strand, lanes: Lanes, addresses: np.ndarray, operands: list
+    ) -> np.ndarray:
         memory, found = machine.memory, np.empty_like(operands[0])
         if machine.profile:
             traffic.count_global(machine, strand.ids(lanes), absolute(addresses, offset))

@@ -55,7 +55,9 @@ def _call_service(decoder: Decoder, service: Callable[..., None], params: list[S
     def run(machine: Machine, strand: Strand, lanes: Lanes) -> None:
         for lane in strand.ids(lanes).tolist():
             frame = machine.local.data[lane]
-            values = (int.from_bytes(frame[each.offset : each.offset + each.size].tobytes(), "little") for each in params)
+            values = (
+                int.from_bytes(frame[each.offset : each.offset + each.size].tobytes(), "little") for each in params
+            )
             service(machine, lane, _reader(machine, frame), *values)
 
     decoder.effect(run)

@@ -181,7 +181,9 @@ def _set_register_budget(decoder: Decoder, op: Opcode, args: list[str]) -> None:
         for warp, part in strand.groups(lanes, 32) if machine.launch_registers else ():
             change = wanted - held(machine, warp)
             if change < 0 if "inc" in op else change > 0:
-                headline = f"`{op.text} {wanted}` goes the wrong way for a warp that has {held(machine, warp)} registers"
+                headline = (
+                    f"`{op.text} {wanted}` goes the wrong way for a warp that has {held(machine, warp)} registers"
+                )
                 raise machine.fault_here("assert", headline, "reached")
             if change <= spare(machine, warp):
                 machine.register_budgets[warp] = wanted

@@ -68,7 +68,9 @@ def _group(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     decoder.effect(run)
 
 
-def destinations(machine: Machine, target: int, barrier: int, mask: int | None, pair: bool) -> Iterator[tuple[int, int]]:
+def destinations(
+    machine: Machine, target: int, barrier: int, mask: int | None, pair: bool
+) -> Iterator[tuple[int, int]]:
     """The addresses of the data and of the barrier for each CTA that a load goes to."""
     if mask is None:
         yield target, barrier
@@ -140,7 +142,10 @@ def _in_shared(machine: Machine, warp: int, address: int, size: int) -> tuple[np
 
 
 @instruction("cp.async.bulk", BULK)
-@instruction("cp.reduce.async.bulk", "|".join(["global|shared::cta|bulk_group|L2::cache_hint|noftz", atomics.OPERATIONS, SCALARS]))
+@instruction(
+    "cp.reduce.async.bulk",
+    "|".join(["global|shared::cta|bulk_group|L2::cache_hint|noftz", atomics.OPERATIONS, SCALARS]),
+)
 def _bulk_copy(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     operands = [decoder.place(args[0]), decoder.place(args[1]), decoder.value(args[2], "u32")]
     kind = op.type if "reduce" in op.name else "u8"
@@ -153,7 +158,9 @@ def _bulk_copy(decoder: Decoder, op: Opcode, args: list[str]) -> None:
             raise machine.never_written(undefined, "global memory")
         write_out(machine, allocation, index, chunks, reduce, kind)
 
-    def load(machine: Machine, warp: int, target: int, source: int, size: int, bar: int, mask: int | None = None) -> None:
+    def load(
+        machine: Machine, warp: int, target: int, source: int, size: int, bar: int, mask: int | None = None
+    ) -> None:
         undefined = None
         if op.spaces[1] == "global":
             allocation, index = _in_global(machine, source, size, "read")

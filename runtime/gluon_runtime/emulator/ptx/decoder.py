@@ -133,7 +133,9 @@ class Decoder:
 
     def _refuse(self, statement: re.Match[str], reason: str) -> LaunchError:
         text = " ".join(statement[0].split())
-        headline = f"the emulator cannot run `{text[:120]}`, at line {self.module.line_of(statement.start(5))} of the PTX"
+        headline = (
+            f"the emulator cannot run `{text[:120]}`, at line {self.module.line_of(statement.start(5))} of the PTX"
+        )
         return LaunchError("\n".join([f"{headline}: {reason}", *quote(self.origin.frames)]))
 
     def _locate(self, text: str) -> Origin:
@@ -249,7 +251,9 @@ class Decoder:
             return self.registers.new(size)
         if text[0] == "!":
             register, negated = self.value(text[1:].strip(), kind), self.registers.new(1)
-            self.code.compute(Compute(_NOT.bind(("pred",), (negated,), (register,)), (negated,), (register,), self.origin))
+            self.code.compute(
+                Compute(_NOT.bind(("pred",), (negated,), (register,)), (negated,), (register,), self.origin)
+            )
             return negated
         if text in SPECIAL_REGISTERS:
             return self.registers.input(8, ("special", text))
@@ -314,7 +318,9 @@ class Decoder:
         for kind, register in zip(formula.operands, reads):
             if size_of_type(kind) > 1 << (register & 3):
                 raise Unsupported("a register is narrower than the instruction's type")
-        self.code.compute(Compute(formula.bind(kinds, writes, reads), writes, reads, self.origin, formula.flow), self.guard)
+        self.code.compute(
+            Compute(formula.bind(kinds, writes, reads), writes, reads, self.origin, formula.flow), self.guard
+        )
 
     def effect(self, run: Action, reads: Sequence[Register] = (), **details: Any) -> None:
         self.code.effect(Effect(run, self.origin, tuple(reads), guard=self.guard, **details))

@@ -31,7 +31,9 @@ def _add_with_carry(a: np.ndarray, b: np.ndarray, carry: np.ndarray | bool = Fal
     return total, (partial < a) | (total < partial)
 
 
-def _subtract_with_borrow(a: np.ndarray, b: np.ndarray, borrow: np.ndarray | bool = False) -> tuple[np.ndarray, np.ndarray]:
+def _subtract_with_borrow(
+    a: np.ndarray, b: np.ndarray, borrow: np.ndarray | bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     a, b = a.view(UNSIGNED[a.itemsize]), b.view(UNSIGNED[b.itemsize])
     return a - b - borrow, (a < b) | ((a == b) & borrow)
 

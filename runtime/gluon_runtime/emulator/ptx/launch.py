@@ -115,4 +115,6 @@ def _initialize(kernel: PtxKernel) -> np.ndarray:
 
 def _resident_ctas(metadata: Metadata) -> int:
     by_shared = _MULTIPROCESSOR_SHARED // (metadata.shared + Machine.shared_base)
-    return _CHIP_MULTIPROCESSORS * max(min(_MULTIPROCESSOR_WARPS // metadata.num_warps, _MULTIPROCESSOR_CTAS, by_shared), 1)
+    return _CHIP_MULTIPROCESSORS * max(
+        min(_MULTIPROCESSOR_WARPS // metadata.num_warps, _MULTIPROCESSOR_CTAS, by_shared), 1
+    )

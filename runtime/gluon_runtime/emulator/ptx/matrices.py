@@ -126,7 +126,14 @@ def read_shared(
 
 
 def shared_operand(
-    machine: Machine, cta: int, descriptor: int, rows: int, access: Access | None, role: str, kind: str, transposed: bool
+    machine: Machine,
+    cta: int,
+    descriptor: int,
+    rows: int,
+    access: Access | None,
+    role: str,
+    kind: str,
+    transposed: bool,
 ) -> Operand:
     element = element_bytes(kind)
     raw, undefined = read_shared(machine, cta, descriptor, rows, access, role, element, transposed)

@@ -62,7 +62,9 @@ class MBarrier:
 
     def expect(self, warp: int, size: int) -> None:
         self.current.expected += size
-        self.current.expects.append((f"{size} bytes expected by {self.machine.name_warps([warp])}", self.machine.origin))
+        self.current.expects.append(
+            (f"{size} bytes expected by {self.machine.name_warps([warp])}", self.machine.origin)
+        )
         if self.current.expected - self.current.received > _LIMIT:
             raise self.machine.fault_here("out-of-bounds", f"{self.name} cannot count so many bytes", "expected")
 
@@ -85,7 +87,9 @@ class MBarrier:
         for column, stamp in self.last.waits.items():
             if phase.clock is not None and stamp > phase.clock[column]:
                 headline = f"{self.name} may complete phase {self.number} before a warp has seen the phase before it"
-                advice = "That warp would then wait for the wrong phase. Order the wait before this, or check the count."
+                advice = (
+                    "That warp would then wait for the wrong phase. Order the wait before this, or check the count."
+                )
                 waiter = self.machine.side("waited for", stamp, 0)
                 raise self.machine.fault_here("race", headline, "completed", [waiter], advice)
         self.before_last, self.last, self.current = self.last, phase, _Phase()
@@ -97,7 +101,9 @@ class MBarrier:
         machine, clocks = self.machine, self.machine.clocks
         for column, stamp in self.before_last.events.items():
             if stamp > known[column]:
-                headline = f"a wait for phase {self.number - 1} of {self.name} may end before phase {self.number - 2} has"
+                headline = (
+                    f"a wait for phase {self.number - 1} of {self.name} may end before phase {self.number - 2} has"
+                )
                 advice = "A wait tells only odd phases from even ones, so it must be ordered after the phase before."
                 earlier = machine.side("the earlier phase is completed", stamp, 0)
                 raise machine.fault_here("race", headline, "waited for", [earlier], advice)
@@ -136,7 +142,9 @@ def find(machine: Machine, warps: Warps, address: int) -> tuple[MBarrier, np.nda
         if (written := shared.written.item(place // shared.cell)) != barrier.stamp:
             overwritten = machine.side("overwritten", written, 0)
             advice = "A buffer is free after its last use; keep the barrier alive for as long as it is waited on."
-            raise machine.fault_here("uninitialized", f"{barrier.name} has been overwritten", "used", [overwritten], advice)
+            raise machine.fault_here(
+                "uninitialized", f"{barrier.name} has been overwritten", "used", [overwritten], advice
+            )
         if barrier.stamp > known[barrier.stamp & COLUMN]:
             headline = f"nothing orders the initialization of {barrier.name} before its use"
             advice = "Put a barrier between them; for another CTA's mbarrier, a cluster barrier."
@@ -245,7 +253,10 @@ def _wait(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     def waiting(barrier: MBarrier) -> Wait:
         number, barriers = barrier.number, barrier.machine.mbarriers
         return Wait(
-            lambda: barrier.number != number or barriers.get(barrier.place) is not barrier, barrier.explain, True, give_up
+            lambda: barrier.number != number or barriers.get(barrier.place) is not barrier,
+            barrier.explain,
+            True,
+            give_up,
         )
 
     def run(machine: Machine, strand: Strand, lanes: Lanes) -> Blocked:

@@ -106,7 +106,9 @@ def _load(decoder: Decoder, op: Opcode, args: list[str]) -> None:
                 arguments = machine.kernel.pointers.get(address.base, ())
                 values = machine.load_global(strand, part, addresses, offset, size, arguments, polling)
             elif space == "shared" and polling and "volatile" not in op:
-                values = machine.shared.pieces[size].take(machine.shared.locate(strand, part, addresses, offset, size)[0])
+                values = machine.shared.pieces[size].take(
+                    machine.shared.locate(strand, part, addresses, offset, size)[0]
+                )
             else:
                 memory = machine.shared if space == "shared" else machine.local
                 values, undefined = memory.load(strand, part, addresses, offset, size)

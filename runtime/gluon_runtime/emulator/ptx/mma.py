@@ -35,7 +35,9 @@ def _fragments(tiles: np.ndarray, packed: bool) -> np.ndarray:
     """From [warp, row, column] to [register, lane], or with two elements a lane if they share a register."""
     halves = tiles.shape[1] // 8
     parts = tiles.reshape(-1, halves, 8, 4, 2)
-    return parts.swapaxes(0, 1).reshape(halves, -1) if packed else parts.transpose(1, 4, 0, 2, 3).reshape(2 * halves, -1)
+    return (
+        parts.swapaxes(0, 1).reshape(halves, -1) if packed else parts.transpose(1, 4, 0, 2, 3).reshape(2 * halves, -1)
+    )
 
 
 @instruction("mma", r"sync|aligned|m(?:8|16)n8k\d+|row|col|satfinite|rn|b?f16|f32|f64|tf32|[su][48]|s32|e4m3|e5m2")
@@ -44,7 +46,12 @@ def _multiply(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     word = "b64" if result == "f64" else "b32"
     d, a, b, c = (decoder.vector(text, result if result in ("f32", "f64") else word) for text in args)
     halves, packed = op.numbers(r"m(\d+)n8k\d+")[0] // 8, result == "f16"
-    if result != addend or ".row.col" not in op.text or len(a) != halves * len(b) or len(d) * (1 + packed) != 2 * halves:
+    if (
+        result != addend
+        or ".row.col" not in op.text
+        or len(a) != halves * len(b)
+        or len(d) * (1 + packed) != 2 * halves
+    ):
         raise Unsupported("the emulator does not know this shape or layout")
     bits, saturate = UNSIGNED[1 << d.bank], "satfinite" in op
 

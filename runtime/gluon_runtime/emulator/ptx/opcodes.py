@@ -108,7 +108,15 @@ def _binary(function: Callable, kind: str, d: Register, first: str, second: str,
 
 
 def _ternary(
-    function: Callable, kind: str, d: Register, first: str, second: str, third: str, a: Register, b: Register, c: Register
+    function: Callable,
+    kind: str,
+    d: Register,
+    first: str,
+    second: str,
+    third: str,
+    a: Register,
+    b: Register,
+    c: Register,
 ) -> Callable:
     def run(window: Window) -> None:
         window[kind][d][...] = function(window[first][a], window[second][b], window[third][c])

@@ -111,7 +111,9 @@ def _unescape(text: str) -> str:
 def parse(text: str) -> Module:
     module = Module(text := _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text).rstrip())
     for number, first, second in _FILE.findall(text, max(text.find(".file"), 0)):
-        module.files[int(number)] = _unescape(second if second.startswith("/") else f"{first}/{second}" if second else first)
+        module.files[int(number)] = _unescape(
+            second if second.startswith("/") else f"{first}/{second}" if second else first
+        )
     position = 0
     while position < len(text):
         if not (match := _TOP.match(text, position)):

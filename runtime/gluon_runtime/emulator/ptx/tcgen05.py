@@ -108,7 +108,9 @@ def _codes(raw: np.ndarray, element: str, dense: bool) -> np.ndarray:
     return unpack(raw if dense else raw.reshape(len(raw), -1, CHUNK)[..., : 2 * bits], bits).reshape(len(raw), -1)
 
 
-def _from_shared(machine: Machine, cta: int, descriptor: int, rows: int, access: Access | None, side: _Side, dense: bool) -> Operand:
+def _from_shared(
+    machine: Machine, cta: int, descriptor: int, rows: int, access: Access | None, side: _Side, dense: bool
+) -> Operand:
     if side.element not in _BITS:
         return shared_operand(machine, cta, descriptor, rows, access, side.role, side.element, side.transposed)
     raw, undefined = read_shared(machine, cta, descriptor, rows, access, side.role, 1, side.transposed)
@@ -127,7 +129,14 @@ def _from_tensor_memory(machine: Machine, cta: int, address: int, access: Access
 
 
 def _scale(
-    machine: Machine, cta: int, address: int, access: Access | None, operand: Operand, side: _Side, shape: _Shape, count: int
+    machine: Machine,
+    cta: int,
+    address: int,
+    access: Access | None,
+    operand: Operand,
+    side: _Side,
+    shape: _Shape,
+    count: int,
 ) -> Operand:
     rows, depth = operand.values.shape
     words, undefined = memory_of(machine).load(cta, address, _scale_tile(rows), access)
@@ -176,7 +185,9 @@ def _add_product(
         old = old.astype(np.uint16)
     total = accumulate(product, old, shape.result, shape.saturate).astype(np.uint32, copy=False)
     spoiled = product_undefined(a, b)
-    memory.store(cta, address, tile, access, total, either(spoiled and spoiled.like(fill(spoiled.bits, total.dtype)), undefined))
+    memory.store(
+        cta, address, tile, access, total, either(spoiled and spoiled.like(fill(spoiled.bits, total.dtype)), undefined)
+    )
 
 
 def _scales_per_step(op: Opcode, kind: str) -> int:
@@ -200,10 +211,14 @@ def _multiply(decoder: Decoder, op: Opcode, args: list[str]) -> None:
 
     def run(machine: Machine, warp: int, d: int, a: int, b: int, word: int, *rest: int) -> None:
         if (shape := _decode_shape(word, kind, ctas)) is None:
-            raise machine.fault_here("assert", f"{word:#010x} is not a dense MMA's descriptor for kind {kind}", "issued")
+            raise machine.fault_here(
+                "assert", f"{word:#010x} is not a dense MMA's descriptor for kind {kind}", "issued"
+            )
         pair = _pair(machine, warp, ctas)
         shared, tensor = _accesses(machine, warp, pair)
-        right = _stack([_from_shared(machine, cta, b, shape.columns // ctas, shared, shape.b, shape.dense) for cta in pair])
+        right = _stack(
+            [_from_shared(machine, cta, b, shape.columns // ctas, shared, shape.b, shape.dense) for cta in pair]
+        )
         for cta in pair:
             if a_in_tensor_memory:
                 left = _from_tensor_memory(machine, cta, a, tensor, shape)
@@ -234,7 +249,9 @@ def _copy(decoder: Decoder, op: Opcode, args: list[str]) -> None:
         for cta in pair:
             raw, undefined = read_shared(machine, cta, descriptor, rows, shared, "data", depth=bits // 8)
             undefined = undefined and undefined.like(undefined.bits.view(np.uint32)[sources])
-            memory_of(machine).store(cta, address, _copy_tile(bits // 32), tensor, raw.view(np.uint32)[sources], undefined)
+            memory_of(machine).store(
+                cta, address, _copy_tile(bits // 32), tensor, raw.view(np.uint32)[sources], undefined
+            )
 
     decoder.for_each_thread(run, decoder.place(args[0]), decoder.value(args[1], "b64"))
 

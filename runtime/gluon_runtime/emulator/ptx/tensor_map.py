@@ -96,7 +96,9 @@ def _decode(raw: bytes) -> TensorMap | str:
     if mode and row > _SWIZZLES[mode]:
         return "the rows of its box are wider than its swizzle"
     nan_fill = bool(fields["fill_mode"])
-    return TensorMap(address, _ELEMENTS[code], tuple(shape), (*strides, size), tuple(box), _SWIZZLES[mode], nan_fill, padded)
+    return TensorMap(
+        address, _ELEMENTS[code], tuple(shape), (*strides, size), tuple(box), _SWIZZLES[mode], nan_fill, padded
+    )
 
 
 def _in_global(machine: Machine, address: int, verb: str) -> np.ndarray:

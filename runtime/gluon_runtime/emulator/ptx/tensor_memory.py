@@ -110,7 +110,9 @@ class TensorMemory(TrackedMemory):
     ) -> None:
         index, values = self._index(cta, address, tile), tile.pieces(words)
         if access:
-            self.check_write(index, _CELL, access, _ANY, undefined and undefined.like(tile.pieces(undefined.bits)), values)
+            self.check_write(
+                index, _CELL, access, _ANY, undefined and undefined.like(tile.pieces(undefined.bits)), values
+            )
         self.pieces[_CELL][index] = values
 
 
@@ -151,13 +153,17 @@ def _allocate(decoder: Decoder, op: Opcode, args: list[str]) -> None:
         for warp, part in strand.groups(lanes, 32):
             cta, count = warp // machine.warps_per_cta, strand.get(amount, "u32", part).item(0)
             if count not in (32, 64, 128, 256, 512):
-                raise machine.fault_here("out-of-bounds", f"tensor memory does not come in {count} columns", "allocated")
+                raise machine.fault_here(
+                    "out-of-bounds", f"tensor memory does not come in {count} columns", "allocated"
+                )
             if (columns := memory.free_columns(cta, count)) is None:
                 blocked.append((part, waiting(memory, cta, count)))
                 continue
             memory.allocate(cta, columns)
             first = strand.ids(part)[:1] - strand.window.start
-            machine.shared.store(strand, first, strand.get(target, "u32", first), 0, np.array([columns.start], np.uint32))
+            machine.shared.store(
+                strand, first, strand.get(target, "u32", first), 0, np.array([columns.start], np.uint32)
+            )
         return blocked
 
     decoder.effect(run, (target, amount), together=32, may_block=True)
@@ -175,7 +181,9 @@ def _free(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     decoder.effect(run, operands, together=32)
 
 
-@instruction("tcgen05.relinquish_alloc_permit tcgen05.fence::before_thread_sync tcgen05.fence::after_thread_sync", _COMMON)
+@instruction(
+    "tcgen05.relinquish_alloc_permit tcgen05.fence::before_thread_sync tcgen05.fence::after_thread_sync", _COMMON
+)
 def _nothing(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     """Code without these fences is known to work, so they cannot be demanded."""
 
@@ -259,7 +267,10 @@ def _store(decoder: Decoder, op: Opcode, args: list[str]) -> None:
         for warp, part in strand.groups(lanes, 32):
             address = _own_address(machine, strand, part, warp, base, offset, tile)
             access, undefined = access_in_order(machine, TMEM_STORE, warp, TMEM_LOAD), strand.undefined(source, part)
-            words, undefined = unpacked(strand.window.gather(source, part)), undefined and undefined.like(unpacked(undefined.bits))
+            words, undefined = (
+                unpacked(strand.window.gather(source, part)),
+                undefined and undefined.like(unpacked(undefined.bits)),
+            )
             memory_of(machine).store(warp // machine.warps_per_cta, address, tile, access, words, undefined)
 
     decoder.effect(run, (base,), data=source.registers, together=32)

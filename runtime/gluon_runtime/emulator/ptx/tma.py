@@ -94,7 +94,9 @@ def _corners(op: Opcode, coordinates: tuple[int, ...]) -> list[list[int]]:
 def _tensor(machine: Machine, address: int, corners: list[list[int]]) -> TensorMap:
     tensor = tensor_map.read(machine, address)
     if len(tensor.box) != len(corners[0]) or (len(corners) > 1 and tensor.box[0] != 1):
-        raise machine.fault_here("out-of-bounds", f"a TMA copy does not fit its descriptor's box, {tensor.box}", "issued")
+        raise machine.fault_here(
+            "out-of-bounds", f"a TMA copy does not fit its descriptor's box, {tensor.box}", "issued"
+        )
     return tensor
 
 

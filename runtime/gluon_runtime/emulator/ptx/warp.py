@@ -33,7 +33,9 @@ def _shuffle_sources(mode: str, b: np.ndarray, c: np.ndarray) -> tuple[np.ndarra
     positions = np.arange(len(b))
     lane, step, segment = positions & 31, b & 31, c >> 8 & 31
     last = lane & segment | c & 31 & ~segment
-    source = {"up": lane - step, "down": lane + step, "bfly": lane ^ step, "idx": lane & segment | step & ~segment}[mode]
+    source = {"up": lane - step, "down": lane + step, "bfly": lane ^ step, "idx": lane & segment | step & ~segment}[
+        mode
+    ]
     valid = source >= last if mode == "up" else source <= last
     return np.where(valid, positions - lane + source, positions), valid
 
@@ -133,7 +135,9 @@ def _reduce(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     def combine(values: np.ndarray, fellows: np.ndarray) -> np.ndarray:
         values = np.abs(values) if "abs" in op else values
         # A lane that stays out adds nothing: zero, or a value that is there anyway.
-        neutral = 0 if op.pick("add", "xor") else np.take_along_axis(values, fellows.argmax(2)[:, None], 2).swapaxes(1, 2)
+        neutral = (
+            0 if op.pick("add", "xor") else np.take_along_axis(values, fellows.argmax(2)[:, None], 2).swapaxes(1, 2)
+        )
         return function.reduce(np.where(fellows, values, neutral), 2, dtype=values.dtype)
 
     _across(decoder, op, args, ("b32", op.type), combine)
@@ -170,7 +174,11 @@ def _matrix_order(op: Opcode, count: int) -> tuple[int, np.dtype, np.ndarray]:
     """The rows of a warp, and for each [register, lane, element] the index of that element among those rows."""
     if "m8n8" in op and op.type == "b16":
         matrices = np.arange(count * 64).reshape(count, 8, 8)
-        return 8 * count, np.dtype(np.uint16), (matrices.swapaxes(1, 2) if "trans" in op else matrices).reshape(count, 32, 2)
+        return (
+            8 * count,
+            np.dtype(np.uint16),
+            (matrices.swapaxes(1, 2) if "trans" in op else matrices).reshape(count, 32, 2),
+        )
     if op.type == "b8" and "trans" in op and "m16n16" in op:
         # Lane 4g + t gets rows 4t to 4t + 3 of column g in one register, and of column g + 8 in the next.
         matrices = np.arange(count * 128).reshape(count // 2, 16, 16)

@@ -58,7 +58,9 @@ def _multiply(decoder: Decoder, op: Opcode, args: list[str]) -> None:
             machine.warpgroup_clocks[warps.start] = clocks.release(warps)
         if a_registers:
             left = register_operand(strand, a_registers, lanes, a_kind, 2)
-            left = Operand(left.values.reshape(_ROWS, -1), left.undefined and left.undefined.like(left.undefined.bits.ravel()))
+            left = Operand(
+                left.values.reshape(_ROWS, -1), left.undefined and left.undefined.like(left.undefined.bits.ravel())
+            )
         else:
             left = shared_operand(machine, cta, window["u64"][a].item(first), _ROWS, access, "a", a_kind, transpose_a)
         right = shared_operand(machine, cta, window["u64"][b].item(first), columns, access, "b", b_kind, transpose_b)
