@@ -23,11 +23,11 @@ def assigned_names(node: Any) -> dict[str, None]:
     """The variables that a statement may assign, in order. Loop counters are not among them."""
     names = getattr(node, "assigned_names", None)
     if names is None:
+        targets: Sequence[ast.expr | None] = node.targets if isinstance(node, ast.Assign) else []
         if isinstance(node, ast.With):
             targets = [item.optional_vars for item in node.items]
-        else:
-            targets = node.targets if isinstance(node, ast.Assign) else []
-            targets = [node.target] if isinstance(node, (ast.AugAssign, ast.AnnAssign)) else targets
+        elif isinstance(node, (ast.AugAssign, ast.AnnAssign)):
+            targets = [node.target]
         names = dict.fromkeys(name for target in targets for name in _target_names(target))
         for inner in (*getattr(node, "body", ()), *getattr(node, "orelse", ())):
             names |= assigned_names(inner)

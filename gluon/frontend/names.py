@@ -75,10 +75,8 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     return isinstance(value, tuple if kinds in (list, language.tuple) else kinds)
 
 
-_AS_IN_PYTHON = (
-    "abs all any bool divmod enumerate float getattr hasattr int len list pow reversed round slice sorted str sum tuple "
-    "type zip"
-)
+_AS_IN_PYTHON = """abs all any bool divmod enumerate float getattr hasattr int len list pow reversed round slice sorted
+str sum tuple type zip"""
 PYTHON_BUILTINS: dict[str, Any] = {name: getattr(builtins, name) for name in _AS_IN_PYTHON.split()} | {
     "isinstance": _isinstance,
     "max": _extremum(max, language.maximum),
@@ -132,7 +130,7 @@ class Outside:
         value = translated(value)
         if not _needs_no_marker(value) and not means_constexpr(fn.__globals__.get("__annotations__", {}).get(name)):
             raise CompilationError(
-                f"the global variable `{name}` is a plain {type(value).__name__}, and a kernel reads only constexpr globals",
+                f"the global variable `{name}` is a plain {type(value).__name__}: kernels read only constexpr globals",
                 f"define it as `{name} = gl.constexpr(...)`, or pass it as an argument",
             )
         return unwrap(value)

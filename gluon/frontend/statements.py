@@ -126,7 +126,7 @@ class Statements(Expressions):
         old = self.variables.get(node.target.id)
         if old and old.constexpr_at is not None and type(old.value) is not Unavailable:
             raise CompilationError(
-                f"`{node.target.id}` is already defined, at {self.quote(old.origin)}, and a constexpr cannot be reassigned",
+                f"`{node.target.id}` is already defined at {self.quote(old.origin)}: a constexpr cannot be reassigned",
                 "give the new value a name of its own",
             )
         self._name(value, node.target.id)

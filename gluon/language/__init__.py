@@ -84,6 +84,7 @@ from gluon.language.memory import (
     load,
     store,
 )
+from gluon.language.pipelining import fetch, pipeline
 from gluon.language.program import (
     assume,
     device_assert,
@@ -207,6 +208,7 @@ __all__ = [
     "exp2",
     "expand_dims",
     "fdiv",
+    "fetch",
     "flip",
     "float8e4b8",
     "float8e4b15",
@@ -252,6 +254,7 @@ __all__ = [
     "num_warps",
     "operand_layout_for",
     "permute",
+    "pipeline",
     "pointer_type",
     "program_id",
     "range",

@@ -95,8 +95,9 @@ def aggregate(cls: type) -> Any:
     init = translated(inspect.getattr_static(cls, "__init__"))
     generate = init is object.__init__ or hasattr(init, "generated")
     members = {
+        **{name: member for name, member in vars(cls).items() if name not in ("__dict__", "__weakref__")},
         "_annotations": annotations,
         "__init__": _generated_init(cls, list(annotations)) if generate else _own_init(init),
-        **{name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")},
+        "__qualname__": cls.__qualname__,
     }
     return type(cls.__name__, (cls,) if issubclass(cls, Aggregate) else (cls, Aggregate), members)

@@ -185,7 +185,7 @@ def _to_e4b15(x: tensor, rounding: str | None) -> tensor:
 
 @method
 def cast(input: Any, dtype: DType, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> tensor:
-    """Converts the elements. Floats narrow to nearest even ("rtne") or toward zero ("rtz"), and truncate to integers."""
+    """Floats narrow to nearest even ("rtne") or toward zero ("rtz"); to integers they truncate."""
     x, to = operand(input), expect.dtype(dtype)
     if expect.flag(bitcast, "`bitcast`"):
         return reinterpret(to_tensor(x), to)

@@ -12,7 +12,7 @@ from gluon.ir.declare import OpKind, Trait
 from gluon.ir.nodes import Block
 from gluon.ir.types import TensorType
 from gluon.language import arithmetic, expect, math, shapes
-from gluon.language.arithmetic import and_, compare, maximum, minimum, or_, where, xor
+from gluon.language.arithmetic import and_, compare, logical_not, maximum, minimum, or_, rshift, where, xor
 from gluon.language.casts import convert, to_tensor
 from gluon.language.constants import Tuple
 from gluon.language.context import builder, current, emit
@@ -148,7 +148,7 @@ def _with_index(input: tensor, axis: int | None, relation: str, keep_dims: bool)
         wins, tie = compare(relation, a, b), compare("eq", a, b)
         if a.dtype.is_floating():
             a_nan, b_nan = compare("ne", a, a), compare("ne", b, b)
-            wins, tie = or_(wins, and_(b_nan, ~a_nan)), or_(tie, and_(a_nan, b_nan))
+            wins, tie = or_(wins, and_(b_nan, logical_not(a_nan))), or_(tie, and_(a_nan, b_nan))
         first = or_(wins, and_(tie, compare("lt", i, j)))
         return where(first, a, b), where(first, i, j)
 
@@ -238,7 +238,7 @@ def sort(x: tensor, dim: int | None = None, descending: bool = False) -> tensor:
     for run in range(1, gf2.log2(x.shape[dim]) + 1):
         for bit in reversed(range(run)):
             other = gather(x, xor(at, 1 << bit), dim)
-            takes_later = convert(and_(xor(at >> bit, at >> run), 1), int1)
+            takes_later = convert(and_(xor(rshift(at, bit), rshift(at, run)), 1), int1)
             x = where(where(takes_later, compare(before, x, other), compare(before, other, x)), other, x)
     return x
 

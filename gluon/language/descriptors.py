@@ -15,7 +15,7 @@ from gluon.language import casts, expect
 from gluon.language.constants import Tuple
 from gluon.language.context import emit
 from gluon.language.memory import pointee
-from gluon.language.values import base_value, block_type, known_value, tensor
+from gluon.language.values import base_value, block_type, describe, known_value, tensor
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,10 @@ def coordinates(coord: Any) -> list[Value]:
     return [casts.index(each, "a coordinate") for each in expect.sequence(coord, "the coordinates")]
 
 
+def _is_wide(x: Any) -> bool:
+    return isinstance(x, tensor) and x.dtype.signless is int64
+
+
 def make_tensor_descriptor(
     base: tensor,
     shape: Sequence[Any],
@@ -91,14 +95,9 @@ def make_tensor_descriptor(
     dtype = pointee(base, "make_tensor_descriptor")
     shape, strides = expect.sequence(shape, "the shape"), expect.sequence(strides, "the strides")
     last = known_value(strides[-1]) if strides else 1
-    if not isinstance(last, tensor) and last != 1:
-        raise CompilationError(f"the last stride of a tensor descriptor must be 1, not {last}")
-    extents = [
-        casts.convert(casts.operand(x), int32).handle
-        if isinstance(x, tensor) and x.dtype.is_int()
-        else casts.index(x, "an extent")
-        for x in shape
-    ]
+    if isinstance(last, tensor) or last != 1:
+        raise CompilationError(f"the last stride of a tensor descriptor must be the constant 1, not {describe(last)}")
+    extents = [casts.index(casts.convert(x, int32) if _is_wide(x) else x, "an extent") for x in shape]
     steps = [casts.index(x, "a stride", int64) for x in strides]
     result = DescriptorType(dtype, expect.integers(block_shape, "the block shape"), expect.shared_layout(layout))
     padding = expect.string(padding_option, "`padding_option`")

@@ -244,7 +244,7 @@ def convert_layout(value: tensor, layout: Any, assert_trivial: bool = False) -> 
     )
     if expect.flag(assert_trivial, "`assert_trivial`") and not _stays_in_thread(type, result.handle.type):
         raise CompilationError(
-            f"this conversion is not trivial: it moves elements between threads, from\n    {type.layout}\nto\n    {layout}",
+            f"this conversion is not trivial: it moves elements between threads\n    {type.layout}\n    {layout}",
             "drop assert_trivial, or choose layouts that differ only in the order of their registers",
         )
     return result

@@ -143,7 +143,7 @@ def buffer(value: Any, what: str) -> shared_memory_descriptor:
 def stored(value: Any, dtype: DType) -> Value:
     """A tile that goes into a buffer of `dtype`."""
     x = expect.tile(value, "the stored value")
-    if x.dtype is not dtype:
+    if x.dtype.signless is not dtype.signless:
         raise CompilationError(
             f"the tensor's dtype {x.dtype} differs from the buffer's {dtype}", "convert it with .to(buffer.dtype)"
         )

@@ -52,7 +52,7 @@ class SourceFunction:
                 continue
             for node in ast.walk(module):
                 if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                    if min(part.lineno for part in (node, *node.decorator_list)) == code.co_firstlineno:
+                    if (node.decorator_list[0].lineno if node.decorator_list else node.lineno) == code.co_firstlineno:
                         return node
         raise CompilationError(
             f"there is no plain `def {code.co_name}` at this line",

@@ -49,7 +49,7 @@ def rebuild(value: Any, new: Iterator[Value]) -> Any:
     return same_kind(value, [rebuild(part, new) for part in value]) if isinstance(value, tuple) else value
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: Any) -> Any:
     """All that is known of `value` at compile time."""
     if isinstance(value, Value):
         return value.type

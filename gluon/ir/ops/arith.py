@@ -1,9 +1,11 @@
 """Elementwise arithmetic, comparisons and conversions."""
 
+import re
 from collections.abc import Callable
 
 from gluon.core.dtypes import DType, int1
 from gluon.core.errors import CompilationError
+from gluon.ir.backend import Site
 from gluon.ir.declare import OpKind, Trait, op
 from gluon.ir.ops.rules import check_alike, check_choice, check_mask
 from gluon.ir.syntax import RESULT_DTYPE, Enum, Syntax
@@ -13,6 +15,7 @@ EACH = Trait.ELEMENTWISE
 SYMMETRIC = EACH | Trait.COMMUTATIVE
 INT_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 FLOAT_PREDICATES = ("oeq", "ogt", "oge", "olt", "ole", "one", "ord", "ueq", "ugt", "uge", "ult", "ule", "une", "uno")
+_FP8_FEATURES = {"fp8e4nv": "fp8", "fp8e4b8": "fp8_fnuz", "fp8e5b16": "fp8_fnuz"}  # where a vendor names them
 Domain = tuple[str, Callable[[DType], bool]]
 INTS: Domain = ("integers", DType.is_int)
 FLOATS: Domain = ("fp16, bf16, fp32 or fp64", DType.is_standard_floating)
@@ -201,9 +204,12 @@ ptr_to_int = _cast("tt.ptr_to_int", POINTERS, INTS, int.__eq__)
         rounding=Enum("rounding", "rtz rtne"),
     ),
 )
-def fp_to_fp(x: Data, *, to: DType, rounding: str | None = None) -> Type:
+def fp_to_fp(x: Data, *, to: DType, rounding: str | None = None, site: Site) -> Type:
     """Conversions to or from fp8, which saturate, and those that round toward zero."""
     check_choice("the rounding", rounding, (None, "rtne", "rtz"))
+    for dtype in (element(x), to):
+        if (feature := _FP8_FEATURES.get(dtype.name, "")) in site.target.elsewhere:
+            site.target.require(feature, f"converting the dtype {dtype}")
     _check_domain("a float conversion", ANY_FLOATS, x)
     return _check_domain("a float conversion", ANY_FLOATS, like(x, to))
 
@@ -231,6 +237,20 @@ def inline_asm(
     args: list[Data], *, asm: str, constraints: str, pure: bool, pack: int, result: list[Data]
 ) -> list[Type]:
     check_alike("inline_asm_elementwise", *args, *result)
-    if pack < 1:
-        raise CompilationError(f"pack must be positive, not {pack}")
+    if pack < 1 or pack & pack - 1:
+        raise CompilationError(f"pack must be a power of two, not {pack}")
+    given = [each.strip() for each in constraints.split(",") if each.strip() and not each.strip().startswith("~")]
+    outputs, inputs = (sum(_asm_registers(type, pack) for type in types) for types in (result, args))
+    if [each.startswith("=") for each in given] != [True] * outputs + [False] * inputs:
+        raise CompilationError(
+            f"the constraints {constraints!r} must name {outputs} outputs, each with `=`, and then {inputs} inputs",
+            "each operand takes one register for each of its `pack` elements; narrow elements share 32 bits",
+        )
+    for number in re.findall(r"\$\{?(\d+)", asm.replace("$$", "")):
+        if int(number) >= len(given):
+            raise CompilationError(f"the assembly uses the operand ${number}, but there are {len(given)} constraints")
     return list(result)
+
+
+def _asm_registers(type: Data, pack: int) -> int:
+    return pack // min(max(32 // max(element(type).primitive_bitwidth, 8), 1), pack)

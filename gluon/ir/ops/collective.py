@@ -122,6 +122,8 @@ def dot(
     check_matmul(a, b, acc)
     if not (a.dtype.is_fp8() and b.dtype.is_fp8()):
         check_dtype("B", b, a.dtype)
+    if a.dtype.is_ptr() or acc.dtype.is_ptr() or acc.dtype.is_fp8() or a.dtype.is_int() != acc.dtype.is_int():
+        raise CompilationError(f"products of the dtype {a.dtype} cannot go into an accumulator of {acc.dtype}")
     for index, (name, operand) in enumerate((("A", a), ("B", b))):
         layout = operand.layout
         if not isinstance(layout, layouts.DotOperandLayout) or layout.operand_index != index:

@@ -52,6 +52,6 @@ def wait_group(num_outstanding: int = 0) -> None:
 
 
 def mbarrier_arrive(mbarrier: shared_memory_descriptor, increment_count: bool = True) -> None:
-    """Each thread arrives once its copies have landed. With `increment_count`, that is on top of the barrier's count."""
+    """Each thread arrives once its copies have landed. With `increment_count`, on top of the barrier's count."""
     no_increment = not expect.flag(increment_count, "`increment_count`")
     emit(nvidia.async_copy_arrive, buffer(mbarrier, "the mbarrier").handle, no_increment=no_increment)
