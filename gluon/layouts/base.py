@@ -271,8 +271,8 @@ class SharedLayout(Layout):
 
     def _extent_mend(self, extent: int) -> str:
         return (
-            f"round it up to {1 << gf2.log2(extent)}; only dimensions before the layout's last {self.rank}, which count "
-            "stages, may have any extent"
+            f"round it up to {1 << gf2.log2(extent)}; only dimensions before the layout's last {self.rank}, which "
+            "count stages, may have any extent"
         )
 
     def offsets(self, shape: Sequence[int]) -> tuple[int, ...]:
