@@ -1,0 +1,210 @@
+"""Atomics, fences, and the order that they make."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gluon_runtime.emulator.amdgpu.decoder import Decoder
+from gluon_runtime.emulator.amdgpu.registry import instruction
+from gluon_runtime.emulator.amdgpu.syntax import Cursor
+from gluon_runtime.emulator.amdgpu.types import I1, LDS, PRIVATE, Type, Unsupported, Value, integer, struct
+from gluon_runtime.emulator.amdgpu.workgroups import Workgroups
+from gluon_runtime.emulator.core import traffic
+from gluon_runtime.emulator.core.clocks import join
+from gluon_runtime.emulator.core.registers import DTYPES, UNSIGNED, Lanes, Vector
+from gluon_runtime.emulator.core.strand import Strand
+
+Update = Callable[..., np.ndarray]  # from the bits in memory and those of the operands, to the new bits
+
+_OPERATIONS: dict[str, Update] = {
+    "xchg": lambda old, new: new,
+    "cmpxchg": lambda old, expected, new: np.where(old == expected, new, old),
+    "add": np.add,
+    "sub": np.subtract,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "nand": lambda old, x: ~(old & x),
+    "max": np.maximum,
+    "min": np.minimum,
+    "umax": np.maximum,
+    "umin": np.minimum,
+    "uinc_wrap": lambda old, x: np.where(old >= x, 0, old + 1),
+    "udec_wrap": lambda old, x: np.where((old == 0) | (old > x), x, old - 1),
+    "usub_cond": lambda old, x: np.where(old >= x, old - x, old),
+    "usub_sat": lambda old, x: np.where(old >= x, old - x, 0),
+    "fadd": np.add,
+    "fsub": np.subtract,
+    "fmax": np.fmax,
+    "fmin": np.fmin,
+    "fmaximum": np.maximum,
+    "fminimum": np.minimum,
+}
+_WITHIN_WORKGROUP = ('"workgroup', '"wavefront', '"singlethread')
+
+
+def update_of(name: str, type: Type) -> Update:
+    if name not in _OPERATIONS:
+        raise Unsupported(f"the atomic operation `{name}`")
+    element, operation, bits = type.element, _OPERATIONS[name], UNSIGNED[type.size]
+    dtype = DTYPES[element.kind if name[0] == "f" else element.signed if name in ("max", "min") else element.unsigned]
+    return lambda *args: operation(*(arg.view(dtype) for arg in args)).astype(dtype, copy=False).view(bits)
+
+
+def _apply(memory: np.ndarray, index: np.ndarray, update: Update, operands: Sequence[np.ndarray]) -> np.ndarray:
+    """Lanes that name the same address take turns, lowest first. Returns what each one saw."""
+    order = np.argsort(index, kind="stable")
+    ranked = index[order]
+    turns = np.arange(len(index)) - np.searchsorted(ranked, ranked)
+    seen = np.empty(len(index), memory.dtype)
+    for turn in range(turns.max() + 1):
+        lanes = order[turns == turn]
+        seen[lanes] = old = memory[index[lanes]]
+        memory[index[lanes]] = update(old, *(operand[lanes] for operand in operands))
+    return seen
+
+
+def update_global(
+    cohort: Workgroups,
+    strand: Strand,
+    lanes: Lanes,
+    addresses: np.ndarray,
+    update: Update,
+    operands: Sequence[np.ndarray],
+    arguments: tuple[int, ...],
+) -> np.ndarray:
+    memory, size = cohort.memory, operands[0].itemsize
+    if cohort.profile:
+        traffic.count_global(cohort, strand.ids(lanes), addresses.view(np.int64))
+    seen = np.empty_like(operands[0])
+    for allocation, chosen, index in memory.locate(cohort, addresses, 0, size, arguments, "updated atomically"):
+        pieces = memory.writable(cohort, allocation, size)
+        before = pieces.take(index)
+        seen[chosen] = _apply(pieces, index, update, [operand[chosen] for operand in operands])
+        memory.changes += bool(np.count_nonzero(before != pieces.take(index)))
+    return seen
+
+
+def _learn(cohort: Workgroups, strand: Strand, lanes: Lanes, places: np.ndarray) -> list[tuple[int, int]]:
+    """Let each wave know what was published at the places that it has read."""
+    pairs = sorted(set(zip(cohort.lane_warps.take(strand.ids(lanes)).tolist(), places.tolist())))
+    for wave, place in pairs:
+        if place in cohort.published:
+            cohort.clocks.acquire([wave], cohort.published[place])
+    return pairs
+
+
+def _shared_atomic(
+    d: Decoder, type: Type, address: Value, operands: Sequence[Value], update: Update | None, orders: bool, polls: bool
+) -> Value:
+    result, size = d.new(type), type.size
+    registers, register = Vector(result.registers), address.register
+    d.narrowest_store = min(d.narrowest_store, size)
+
+    def run(cohort: Workgroups, strand: Strand, lanes: Lanes) -> None:
+        shared = cohort.shared
+        index, access, owner = shared.locate(strand, lanes, strand.get(register, "u32", lanes), 0, size)
+        undefined = shared.check_atomic(index, size, access, owner) if access else None
+        if update:
+            values = [strand.window.bits(each.register)[lanes] for each in operands]
+            seen = _apply(shared.pieces[size], index, update, values)
+        else:
+            seen = shared.pieces[size].take(index)
+        for wave, place in _learn(cohort, strand, lanes, index * size) if orders else ():
+            if update:
+                cohort.published[place] = join(cohort.published.get(place), cohort.clocks.release([wave]))
+            elif size == 8:
+                cohort.polled[wave] = place
+        strand.put(registers, lanes, seen[None], undefined and undefined.like(undefined.bits.view(seen.dtype).T))
+        if polls:
+            cohort.poll(strand, lanes, index, seen)
+
+    d.effect(run, [register], [each.register for each in operands], result)
+    return result
+
+
+def observe(d: Decoder, type: Type, address: Value) -> Value:
+    """A load that polls a flag or an mbarrier in LDS."""
+    return _shared_atomic(d, type, address, (), None, orders=True, polls=True)
+
+
+def _global_atomic(d: Decoder, address: Value, operands: Sequence[Value], update: Update, polls: bool) -> Value:
+    result = d.new(operands[0].type)
+    registers, register, arguments = Vector(result.registers), address.register, d.provenance(address.register)
+    data = Vector([each.register for each in operands])
+
+    def run(cohort: Workgroups, strand: Strand, lanes: Lanes) -> None:
+        if undefined := strand.undefined(data, lanes):
+            raise cohort.never_written(undefined, "an atomic in global memory")
+        addresses, values = strand.get(register, "u64", lanes), list(strand.window.gather(data, lanes))
+        seen = update_global(cohort, strand, lanes, addresses, update, values, arguments())
+        strand.put(registers, lanes, seen[None])
+        if polls:
+            cohort.poll(strand, lanes, addresses, seen)
+
+    d.effect(run, [register], data.registers, result)
+    return result
+
+
+@dataclass(frozen=True)
+class Ordering:
+    releases: bool
+    acquires: bool
+    across_workgroups: bool
+
+    @staticmethod
+    def read(cursor: Cursor) -> Ordering:
+        rest = cursor.tokens[cursor.at :]
+        both = "acq_rel" in rest or "seq_cst" in rest
+        narrow = any(token.startswith(_WITHIN_WORKGROUP) for token in rest)
+        return Ordering(both or "release" in rest, both or "acquire" in rest, not narrow)
+
+    def before(self, d: Decoder) -> None:
+        if self.releases and self.across_workgroups:
+            d.batchable = False
+            d.effect(lambda cohort, strand, lanes: cohort.memory.release(cohort.first_cluster))
+
+    def after(self, d: Decoder) -> None:
+        if self.acquires and self.across_workgroups:
+            d.batchable = False
+            d.effect(lambda cohort, strand, lanes: cohort.memory.acquire(cohort.first_cluster))
+
+    def update(self, d: Decoder, name: str, address: Value, *operands: Value, used: bool) -> Value:
+        type = operands[0].type
+        if address.type.space == PRIVATE or type.is_odd:
+            raise Unsupported(f"an atomic on {type} through {address.type}")
+        whole, update = integer(type.bits), update_of(name, type)
+        packed = [d.bitcast(each, whole) for each in operands]
+        self.before(d)
+        if address.type.space == LDS:
+            orders = used or self.releases or self.acquires or name == "xchg"
+            result = _shared_atomic(d, whole, address, packed, update, orders, used)
+        else:
+            d.batchable &= not used
+            result = _global_atomic(d, address, packed, update, used)
+        self.after(d)
+        return d.bitcast(result, type)
+
+
+@instruction("atomicrmw")
+def _read_modify_write(d: Decoder, opcode: str, cursor: Cursor) -> Value:
+    cursor.accept("volatile")
+    name, address, value = cursor.next(), d.operand(cursor), d.operand(cursor)
+    return Ordering.read(cursor).update(d, name, address, value, used=d.is_used(cursor))
+
+
+@instruction("cmpxchg")
+def _compare_and_swap(d: Decoder, opcode: str, cursor: Cursor) -> Value:
+    address, expected, new = d.operand(cursor), d.operand(cursor), d.operand(cursor)
+    seen = Ordering.read(cursor).update(d, opcode, address, expected, new, used=True)
+    return Value(struct((seen.type, I1)), seen.registers + d.map(np.equal, I1, [seen, expected]).registers)
+
+
+@instruction("fence")
+def _fence(d: Decoder, opcode: str, cursor: Cursor) -> None:
+    ordering = Ordering.read(cursor)
+    ordering.before(d)
+    ordering.after(d)

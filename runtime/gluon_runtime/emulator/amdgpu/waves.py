@@ -1,0 +1,138 @@
+"""Ids, barriers and hints."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gluon_runtime.emulator.amdgpu.decoder import Decoder
+from gluon_runtime.emulator.amdgpu.registry import Call, amdgcn, llvm
+from gluon_runtime.emulator.amdgpu.types import I32, Unsupported, Value
+from gluon_runtime.emulator.amdgpu.workgroups import Workgroups
+from gluon_runtime.emulator.core import traffic
+from gluon_runtime.emulator.core.registers import Lanes
+from gluon_runtime.emulator.core.strand import Blocked, Strand
+
+_INPUTS = {"workitem.id.x": "thread", "wave.id": "wave", "dispatch.ptr": "dispatch", "implicitarg.ptr": "implicit"}
+_INPUTS |= {f"{scope}.id.{axis}": axis for scope in ("workgroup", "cluster") for axis in "xyz"}
+_WORKGROUP_BARRIER = -1
+
+
+@amdgcn(*_INPUTS)
+def _input(d: Decoder, call: Call) -> Value:
+    return d.input(call.type, _INPUTS[call.name])
+
+
+@amdgcn("workitem.id.y", "workitem.id.z", "cluster.workgroup.flat.id", *(f"cluster.workgroup.id.{a}" for a in "xyz"))
+def _zero(d: Decoder, call: Call) -> Value:
+    return d.constant(I32, 0)
+
+
+@amdgcn("wavefrontsize")
+def _wave_size(d: Decoder, call: Call) -> Value:
+    return d.constant(I32, d.wave_size)
+
+
+@amdgcn("mbcnt.lo", "mbcnt.hi")
+def _count_below(d: Decoder, call: Call) -> Value:
+    shift = 32 * call.name.endswith("hi")
+
+    def count(mask: np.ndarray, base: np.ndarray, lane: np.ndarray) -> np.ndarray:
+        return np.bitwise_count((1 << lane.astype(np.uint64)) - 1 >> shift & mask) + base
+
+    return d.map(count, I32, [*call.args, d.input(I32, "lane")])
+
+
+@llvm("readcyclecounter", "readsteadycounter")
+@amdgcn("s.memtime", "s.memrealtime")
+def _clock(d: Decoder, call: Call) -> Value:
+    result = d.new(call.type)
+
+    def run(cohort: Workgroups, strand: Strand, lanes: Lanes) -> None:
+        strand.window.bits(result.register)[lanes] = cohort.steps
+
+    d.effect(run, result=result)
+    return result
+
+
+# Barriers
+
+
+@amdgcn("s.barrier")
+def barrier(d: Decoder, call: Call) -> None:
+    def run(cohort: Workgroups, strand: Strand, lanes: Lanes) -> Blocked | None:
+        return cohort.converge(strand, lanes) or cohort.synchronize(strand, lanes, 0, None)
+
+    d.effect(run, may_block=True)
+
+
+def _demand_workgroup_barrier(d: Decoder, call: Call) -> None:
+    if (number := d.immediate(call.args[0], signed=True)) != _WORKGROUP_BARRIER:
+        raise Unsupported(f"barrier {number}")
+
+
+@amdgcn("s.barrier.signal")
+def _signal(d: Decoder, call: Call) -> None:
+    _demand_workgroup_barrier(d, call)
+
+    def run(cohort: Workgroups, strand: Strand, lanes: Lanes) -> Blocked | None:
+        if blocked := cohort.converge(strand, lanes):
+            return blocked
+        for part, _ in strand.alike(lanes):
+            waves = strand.warps_of(part)
+            own = cohort.barrier(waves[0] // cohort.warps_per_cta, 0)
+            cohort.signalled.update(dict.fromkeys(waves, own.arrive(waves, None)))
+        if cohort.profile:
+            traffic.count_barrier(cohort, len(strand.warps_of(lanes)))
+        return None
+
+    d.effect(run, may_block=True)
+
+
+@amdgcn("s.barrier.wait")
+def _wait(d: Decoder, call: Call) -> None:
+    _demand_workgroup_barrier(d, call)
+
+    def run(cohort: Workgroups, strand: Strand, lanes: Lanes) -> Blocked | None:
+        if blocked := cohort.converge(strand, lanes):
+            return blocked
+        blocked, ids = [], strand.ids(lanes)
+        for wave in strand.warps_of(lanes):
+            if wave not in cohort.signalled:
+                raise cohort.fault_here("deadlock", "a wave waits at a barrier that it has not signalled", "reached")
+            if wait := cohort.barrier(wave // cohort.warps_per_cta, 0).wait(cohort.signalled.pop(wave), [wave]):
+                blocked.append((ids[ids // cohort.warp_size == wave] - strand.window.start, wait))
+        return blocked
+
+    d.effect(run, may_block=True)
+
+
+# What only steers the compiler or the scheduler
+
+
+@llvm("assume", "donothing", "sideeffect", "lifetime.*", "invariant.end", "dbg.*", "prefetch")
+@llvm("experimental.noalias.scope.decl", "pseudoprobe", "fake.use")
+@amdgcn("sched.barrier", "sched.group.barrier", "iglp.opt", "s.setprio", "s.setprio.inc.wg", "wave.barrier", "s.nop")
+@amdgcn("s.wait.dscnt", "s.wait.loadcnt", "s.wait.storecnt", "s.wait.kmcnt", "s.wait.expcnt", "s.wait.samplecnt")
+@amdgcn("s.wait.bvhcnt", "global.prefetch", "flat.prefetch", "s.prefetch.data", "s.ttracedata", "s.ttracedata.imm")
+def _hint(d: Decoder, call: Call) -> None:
+    return None
+
+
+@amdgcn("s.sleep", "s.sleep.var")
+def _sleep(d: Decoder, call: Call) -> None:
+    d.sleeps = True
+
+
+@llvm("expect", "expect.with.probability", "ssa.copy", "launder.invariant.group", "arithmetic.fence")
+def _identity(d: Decoder, call: Call) -> Value:
+    return call.args[0]
+
+
+_FP16_OVERFLOW_MODE = 1473  # hwreg(MODE, 23, 1)
+
+
+@amdgcn("s.setreg")
+def _set_mode(d: Decoder, call: Call) -> None:
+    if d.immediate(call.args[0]) != _FP16_OVERFLOW_MODE:
+        raise Unsupported("writes to this hardware register")
+    d.saturates = bool(d.immediate(call.args[1]))
