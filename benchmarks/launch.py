@@ -6,6 +6,7 @@ Needs a Hopper GPU, torch and triton==3.6.0. Both run the same source, in turn, 
 """
 
 import argparse
+import compileall
 import importlib.util
 import json
 import os
@@ -140,6 +141,8 @@ def measure_all(rounds=100, start_ups=3):
             times = in_turn(lambda name, what=what: microseconds(cases[name][what]), rounds)
             rows.append({"what": f"Launch with {what}", "unit": "us", **times})
         if start_ups:
+            for package in ("gluon", "gluon_runtime", "triton"):  # as pip does on installing; a checkout may lack it
+                compileall.compile_dir(Path(sys.modules[package].__file__).parent, quiet=2)
             times = in_turn(lambda name: start_up_milliseconds(folder, name), start_ups)
             rows.append({"what": "Import and first launch", "unit": "ms", **times})
     return [{**row, "ratio": row["triton"] / row["gluon"]} for row in rows]

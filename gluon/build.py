@@ -93,7 +93,7 @@ class Job:
 
 def _annotations(module: Module) -> str:
     """What the debug table and the report quote, and TTGIR does not print: source lines and variables' names."""
-    lines, names = {}, [arg.name for arg in module.entry.body.args]
+    lines, names = dict[Any, Any](), [arg.name for arg in module.entry.body.args]
     for location in {op.location: None for op in module.walk()}:
         lines |= {(link.file, link.line, link.function): link for link in location.chain()}
     names += [result.name for op in module.walk() for result in op.results]

@@ -174,7 +174,7 @@ def _find_function(module: str, qualified_name: str) -> JITFunction:
 
 def _watch(globals_read: Iterable[tuple[Mapping[str, Any], str, Any]]) -> Callable[[], bool] | None:
     """A quick test that the user's globals still hold what the front end saw, or None if it read none."""
-    checks, namespace = {}, {"gone": object()}
+    checks, namespace = dict[str, None](), {"gone": object()}
     for scope, name, value in globals_read:
         is_ours = str(scope.get("__name__")).startswith("gluon.")
         if not is_ours and scope.get(name, namespace["gone"]) is value:  # a constexpr function may keep a counter

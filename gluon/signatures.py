@@ -43,7 +43,7 @@ def by_name(fn: SourceFunction, given: Any, what: str) -> dict[str, Any]:
 def read_specs(
     fn: SourceFunction, rules: dict[str, Rule], signature: dict[str, Any], constexprs: dict[str, Any], on_range: bool
 ) -> dict[str, Spec]:
-    specs = {}
+    specs: dict[str, Spec] = {}
     for name, parameter in fn.signature.parameters.items():
         entry, rule = signature.get(name, "constexpr"), rules[name]
         if name in constexprs:

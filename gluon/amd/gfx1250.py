@@ -2,7 +2,6 @@
 
 import gluon_runtime
 from gluon.layouts import PaddedSharedLayout, SwizzledSharedLayout
-from gluon_runtime.descriptor import DescriptorView
 
 __all__ = ["TensorDescriptor"]
 
@@ -13,11 +12,5 @@ class TensorDescriptor(gluon_runtime.TensorDescriptor):
     The last stride is 1. Elements outside `shape` load as zero and are not stored.
     """
 
-    def view(self) -> DescriptorView:
-        if not isinstance(self.layout, PaddedSharedLayout | SwizzledSharedLayout):
-            raise gluon_runtime.LaunchError(
-                f"a TDM descriptor's layout must be a PaddedSharedLayout or a SwizzledSharedLayout, not {self.layout!r}"
-            )
-        if self.padding != "zero":
-            raise gluon_runtime.LaunchError(f'a TDM descriptor\'s padding must be "zero", not {self.padding!r}')
-        return super().view()
+    layout_kinds = (PaddedSharedLayout, SwizzledSharedLayout)
+    paddings = ("zero",)

@@ -65,7 +65,7 @@ class _Finder:
             module = STAND_INS[name]()  # a Triton from before Gluon
         else:
             return None
-        return module and ModuleSpec(name, _Alias(module), is_package=True)  # type: ignore[arg-type]
+        return ModuleSpec(name, _Alias(module), is_package=True) if module else None  # type: ignore[arg-type]
 
 
 def install() -> None:

@@ -8,7 +8,7 @@ from gluon.language.context import active
 
 
 def current_target() -> driver.GPUTarget:
-    return driver.GPUTarget.named(target()) if active.get() else driver.active.get_current_target()
+    return driver.GPUTarget.named(target().name) if active.get() else driver.active.get_current_target()
 
 
 def is_cuda() -> bool:

@@ -2,7 +2,7 @@
 
 import gluon_runtime
 from gluon.layouts import NVMMASharedLayout
-from gluon_runtime.descriptor import TMA_ALIGNMENT, DescriptorView
+from gluon_runtime.descriptor import TMA_ALIGNMENT
 
 __all__ = ["TensorDescriptor"]
 
@@ -15,11 +15,4 @@ class TensorDescriptor(gluon_runtime.TensorDescriptor):
     """
 
     alignment = TMA_ALIGNMENT
-
-    def view(self) -> DescriptorView:
-        if not isinstance(self.layout, NVMMASharedLayout):
-            raise gluon_runtime.LaunchError(
-                f"a TMA descriptor's layout must be an NVMMASharedLayout, not {self.layout!r}. "
-                "NVMMASharedLayout.get_default_for(block_shape, dtype) gives one"
-            )
-        return super().view()
+    layout_kinds = (NVMMASharedLayout,)

@@ -117,7 +117,7 @@ class CudaDevice(Gpu):
 
     @contextmanager
     def activated(self) -> Iterator[None]:
-        """A thread without a context keeps this one, as with CUDA's own runtime."""
+        """A thread without a context keeps that of the first GPU, which CUDA's own runtime would give it."""
         if self._context is None:
             self._context = int(self.driver.call("DevicePrimaryCtxRetain", self._handle))
         previous = int(self.driver.call("CtxGetCurrent"))
@@ -126,7 +126,7 @@ class CudaDevice(Gpu):
         try:
             yield
         finally:
-            if previous not in (0, self._context):
+            if previous != self._context and (previous or self.index):
                 self.driver.call("CtxSetCurrent", previous)
 
     def call(self, name: str, *args: Any) -> Any:

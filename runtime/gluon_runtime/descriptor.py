@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import index
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -84,7 +85,10 @@ class TensorDescriptor:
     layout: Any = None
     padding: str = "zero"
 
+    # What a vendor's subclass demands.
     alignment: ClassVar[int] = 1
+    layout_kinds: ClassVar[tuple[type, ...]] = (object,)
+    paddings: ClassVar[tuple[str, ...]] = ("zero", "nan")
 
     def __post_init__(self) -> None:
         self.view()
@@ -92,21 +96,41 @@ class TensorDescriptor:
     @classmethod
     def from_tensor(cls, tensor: Any, block_shape: Sequence[int], layout: Any = None, padding: str = "zero") -> Self:
         """Describes the whole of `tensor`."""
-        view = array_info(tensor)
-        return cls(tensor, list(view.shape), list(view.strides), block_shape, layout, padding)
+        base, self = array_info(tensor), object.__new__(cls)  # often made for each launch, so it reads the array once
+        self.base, self.shape, self.strides = tensor, [*base.shape], [*base.strides]
+        self.block_shape, self.layout, self.padding = block_shape, layout, padding
+        self._check(base, base.shape, base.strides)
+        return self
 
     def view(self) -> DescriptorView:
         """The present fields, checked."""
-        base = array_info(self.base)
-        try:
-            geometry = Geometry(base.address, (*map(index, self.shape),), (*map(index, self.strides),), self.padding)
-            block_shape = (*map(index, self.block_shape),)
-        except TypeError:
-            raise LaunchError(
-                "a tensor descriptor's shape, strides and block shape must be lists of integers, "
-                f"not {self.shape!r}, {self.strides!r} and {self.block_shape!r}"
-            ) from None
-        geometry.check(base.dtype, len(block_shape), self.alignment)
-        if min(block_shape) < 1:
-            raise LaunchError(f"a tensor descriptor's block shape must be positive, not {list(block_shape)}")
-        return DescriptorView(base, geometry, block_shape, self.layout)
+        base, shape, strides = array_info(self.base), _integers(self.shape, "shape"), _integers(self.strides, "strides")
+        block_shape = self._check(base, shape, strides)
+        return DescriptorView(base, Geometry(base.address, shape, strides, self.padding), block_shape, self.layout)
+
+    def _check(self, base: ArrayView, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+        block_shape = _integers(self.block_shape, "block shape")
+        geometry = base.address % self.alignment, shape, strides, str(self.padding)
+        _check_fields(type(self), base.dtype, geometry, block_shape, type(self.layout))
+        return block_shape
+
+
+def _integers(values: Any, what: str) -> tuple[int, ...]:
+    try:
+        return (*map(index, values),)
+    except TypeError:
+        raise LaunchError(f"a tensor descriptor's {what} must be a list of integers, not {values!r}") from None
+
+
+@lru_cache(maxsize=1024)
+def _check_fields(kind: Any, dtype: str, geometry: Any, block_shape: tuple[int, ...], layout: type) -> None:
+    if not issubclass(layout, kind.layout_kinds):
+        wanted = " or ".join(layout_kind.__name__ for layout_kind in kind.layout_kinds)
+        raise LaunchError(f"this tensor descriptor's layout must be of type {wanted}, not {layout.__name__}")
+    if geometry[-1] not in kind.paddings:
+        raise LaunchError(
+            f"this tensor descriptor's padding must be {' or '.join(kind.paddings)}, not {geometry[-1]!r}"
+        )
+    Geometry(*geometry).check(dtype, len(block_shape), kind.alignment)
+    if min(block_shape) < 1:
+        raise LaunchError(f"a tensor descriptor's block shape must be positive, not {list(block_shape)}")

@@ -4,13 +4,15 @@ The general path binds, checks and specializes the arguments, and launches. Then
 adds to the entry function a block for calls of that shape: the same keywords, and arguments of the same Python types.
 The block reads just what the decision could depend on, looks the launcher up by that, and calls it:
 
-    if len(args) == 2 and len(kwargs) == 0:
-        a0, a1, = args
-        if type(a0) is Tensor and type(a1) is int:
-            p0 = a0.data_ptr()
-            found = table.get((device choice, a0.dtype, a0.get_device(), not p0 & 15, class of a1))
-            ...
-            launch(grid, stream(), p0, a1)
+    while len(args) == 2 and len(kwargs) == 0:
+        try:
+            x, n = args
+            if type(x) is not Tensor or type(n) is not int: break
+            address = x.data_ptr()
+            launch, stream = table[choice of device, x.dtype, x.get_device(), not address & 15, kind of integer n]
+        except Exception: break
+        launch(grid, stream(), address, n)
+        return
 
 Whatever is new or wrong finds no entry and goes down the general path, which alone words the errors.
 """
@@ -99,13 +101,13 @@ class _Block:
     def _add_option(self, keyword: str, value: Any) -> None:
         variable = self.variables[keyword]
         if keyword == "stream" and value is not None:
-            self.steps.append(f"if {variable} is not None:")
+            self.steps.append(f"if {variable} is None: break")
             self.stream = f"stream_handle({variable})"
         else:
             self._add(variable, value, None)
 
     def _guard_type(self, variable: str, value: Any) -> None:
-        self.steps.append(f"if type({variable}) is {self.name_of(type(value))}:")
+        self.steps.append(f"if type({variable}) is not {self.name_of(type(value))}: break")
 
     def _add(self, variable: str, value: Any, plan: Plan) -> None:
         self._guard_type(variable, value)
@@ -125,8 +127,8 @@ class _Block:
             return variable
         if type(value) is int:
             self.key.append(
-                f"({variable} == 1 or (2 if {variable} & {mask} else 3)) if -0x80000000 <= {variable} < 0x80000000 "
-                f"else (integer_type({variable}), not {variable} & {mask})"
+                f"(({variable} == 1 or (2 if {variable} & {mask} else 3)) if -0x80000000 <= {variable} < 0x80000000 "
+                f"else (integer_type({variable}), not {variable} & {mask}))"
             )
             return variable
         if isinstance(value, TensorDescriptor):
@@ -153,36 +155,30 @@ class _Block:
             self.key.append(f"{library.storage_source.format(variable)} < 0x80000000")
         return library.address_source.format(variable)
 
-    def lookup(self, last: str) -> list[str]:
-        """Lines that end in `last`, with `{}` for the key, if the call has this shape."""
-        lines, depth = list[str](), 0
-        for step in self.steps:
-            if step.startswith("if ") and lines and lines[-1].endswith(":"):  # Python allows 100 levels
-                lines[-1] = f"{lines[-1][:-1]} and {step[3:]}"
-                continue
-            lines.append(" " * depth + step)
-            depth += step.endswith(":")
-        return [
-            *lines,
-            " " * depth + last.format(f"({', '.join(f'({part})' if ' if ' in part else part for part in self.key)})"),
-        ]
+    def key_source(self) -> str:
+        """The body of a function for the key of a call of this shape."""
+        return _indented(
+            [*(step for step in self.steps if not step.startswith("if ")), f"return {', '.join(self.key)}"]
+        )
 
     def source(self, table: str) -> str:
         arguments = ", ".join(f"{name!r}: {variable}" for name, variable in self.variables.items())
-        lines = [
-            f"if {' and '.join(self.conditions)}:",
-            " found = None",
-            " try:",
-            *(f"  {line}" for line in self.lookup(f"found = {table}.get({{}})")),
-            " except Exception:",
-            "  pass",
-            " if found is not None:",
-            "  launch, stream, is_current, result = found",
-            "  if is_current is None or is_current():",
-            f"   launch(grid({{{arguments}}}) if callable(grid) else grid, {self.stream}, {', '.join(self.values)})",
-            "   return result",
-        ]
-        return "".join(f" {line}\n" for line in lines)
+        return _indented(
+            [
+                f"while {' and '.join(self.conditions)}:",
+                " try:",
+                *(f"  {step}" for step in self.steps),
+                f"  launch, stream, is_current, result = {table}[{', '.join(self.key)}]",
+                " except Exception: break",
+                " if is_current and not is_current(): break",
+                f" launch(grid({{{arguments}}}) if callable(grid) else grid, {self.stream}, {', '.join(self.values)})",
+                " return result",
+            ]
+        )
+
+
+def _indented(lines: list[str]) -> str:
+    return "".join(f" {line}\n" for line in lines)
 
 
 class Dispatcher:
@@ -237,7 +233,7 @@ class Dispatcher:
                 return
             if shape not in self._blocks:
                 table: dict[Any, Any] = {}
-                key_of = self._define("args, kwargs", "".join(f" {line}\n" for line in block.lookup("return {}")))
+                key_of = self._define("args, kwargs", block.key_source())
                 self._blocks[shape] = table, key_of, block.source(self._name_of(table))
                 self.entry.__code__ = self._define_entry().__code__  # in place, since callers may hold `entry`
             table, key_of, _ = self._blocks[shape]
