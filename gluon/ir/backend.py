@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from gluon.core.errors import CompilationError
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from gluon.ir.nodes import Module, Op
     from gluon_runtime.program import Program
 
+FRUGAL = "glx.frugal"  # tags an operation that must take as little scratch memory as it can
 Observer = Callable[[str, Any], Any]  # gets each stage's name and product; what it returns, if anything, replaces it
 
 
@@ -65,6 +69,13 @@ class Options:
     launch_cooperative_grid: bool = False
     launch_pdl: bool = False
 
+    def library_stamps(self) -> list[tuple[int, int]]:
+        """What changes when one of `extern_libs` does."""
+        try:
+            return [(stat.st_size, stat.st_mtime_ns) for stat in (os.stat(path) for _, path in self.extern_libs)]
+        except OSError as error:
+            raise CompilationError(f"cannot read {error.filename}, which extern_libs names: {error.strerror}") from None
+
     def check(self, target: Target) -> None:
         most = target.max_threads // target.warp_size
         for name, limit in (("num_warps", most), ("num_ctas", target.max_ctas)):
@@ -83,9 +94,17 @@ class Compiled:
     warnings: list[str]
 
 
+@cache
+def installed_wheels(prefixes: tuple[str, ...]) -> list[str]:
+    """Names and versions, for a fingerprint. They come from the folders' names, as importing takes much longer."""
+    folders = [folder for folder in sys.path if os.path.isdir(folder) and os.access(folder, os.R_OK)]
+    return [name for folder in folders for name in sorted(os.listdir(folder)) if name.startswith(prefixes)]
+
+
 class Backend(ABC):
     """One vendor's compiler for one target. Making one declares its operations and loads no LLVM."""
 
+    targets: ClassVar[Mapping[str, Target]]
     options_class: ClassVar[type[Options]] = Options
 
     def __init__(self, target: Target) -> None:

@@ -10,6 +10,7 @@ _BLACKWELL = _WITH_TMA | {"tcgen05", "tma_gather", "f32x2"}
 _ELSEWHERE = {
     "fp8": "sm_89 or later",
     **dict.fromkeys(_WITH_TMA - _ADA, "sm_90 (Hopper) or later"),
+    "fp8_fnuz": "an AMD GPU such as gfx942",
     "wgmma": "sm_90 (Hopper)",
     **dict.fromkeys(_BLACKWELL - _WITH_TMA, "sm_100 or sm_103 (Blackwell)"),
 }

@@ -1,0 +1,1 @@
+"""TTGIR to LLVM IR for any target, and driving LLVM."""

@@ -1,0 +1,137 @@
+"""Global loads, stores and atomics, as wide as axis analysis allows."""
+
+from __future__ import annotations
+
+from gluon.codegen.emitter import Emitter
+from gluon.codegen.registry import lowers
+from gluon.codegen.values import TRUE, Tile, const, llvm_type
+from gluon.ir import ops
+from gluon.ir.backend import Site
+from gluon.ir.nodes import Op, Value
+from gluon.ir.types import TensorType, Type, element
+from gluon.layouts import gf2
+from gluon.layouts.access import VECTOR_BYTES
+
+UNUSED = "glx.unused"  # tags an atomic whose result nobody reads
+
+
+def access_width(e: Emitter, pointer: Value, mask: Value | None, most: int) -> int:
+    """The elements that one instruction moves."""
+    if not isinstance(pointer.type, TensorType):
+        return 1
+    count = len(e.part_types(pointer.type))
+    return min(e.plan.vector_width(pointer, mask), max(most, 1), count & -count)
+
+
+def _vector_starts(e: Emitter, op: Op, count: int, itemsize: int) -> range:
+    width = access_width(e, op["ptr"], op["mask"], VECTOR_BYTES // itemsize)
+    e.unit.note("accesses", op, op=op.kind.called, bits=8 * width * itemsize, count=count // width)
+    return range(0, count, width)
+
+
+@lowers(ops.addptr)
+def _add_pointer(e: Emitter, op: Op, pointers: Tile, offsets: Tile) -> Tile:
+    itemsize = element(op.result.type).element_ty.itemsize  # type: ignore[attr-defined]
+    offsets = [e.resize(offset, "i32") if offset.type == "i1" else offset for offset in offsets]
+    return [e.advance(pointer, offset, itemsize) for pointer, offset in zip(pointers, offsets)]
+
+
+@lowers(ops.load)
+def _load(e: Emitter, op: Op, pointers: Tile, masks: Tile | None, others: Tile | None) -> Tile:
+    dtype = element(op.result.type)
+    starts = _vector_starts(e, op, len(pointers), dtype.itemsize)
+    others = others or [const(f"i{8 * dtype.itemsize}", 0)] * len(pointers)
+    values = []
+    for i in starts:
+        words = e.load_global(op, pointers[i], masks[i] if masks else TRUE, e.pack(others[i : i + starts.step]))
+        values += e.unpack(words, llvm_type(dtype))
+    return values
+
+
+@lowers(ops.store)
+def _store(e: Emitter, op: Op, pointers: Tile, values: Tile, masks: Tile | None) -> None:
+    starts = _vector_starts(e, op, len(pointers), element(op["value"].type).itemsize)
+    owner = e.owns(op["ptr"].type)
+    for i in starts:
+        e.store_global(
+            op, pointers[i], e.all_of(owner, masks[i] if masks else None), e.pack(values[i : i + starts.step])
+        )
+
+
+def _is_wanted(op: Op) -> bool:
+    return not (op.tags and UNUSED in op.tags)
+
+
+def _distinct_bases(type: Type) -> list[int]:
+    """Those of the elements in one CTA."""
+    if not isinstance(type, TensorType):
+        return []
+    return gf2.independent(base for name in ("register", "lane", "warp") for base in type.linear[name])
+
+
+def _atomic_scratch(op: Op, site: Site, machine: type[Emitter]) -> int:
+    """The one thread that applies an atomic passes the old value on to those that hold copies."""
+    type = op.result.type
+    distinct = _distinct_bases(type)
+    if isinstance(type, TensorType):
+        layout = type.linear
+        threads = layout["lane"] + layout["warp"] + layout["block"]
+        if len(gf2.independent(threads, of=layout["register"])) == len(threads):
+            return 0
+    return element(type).itemsize << len(distinct) if _is_wanted(op) else 0
+
+
+def _atomic(e: Emitter, op: Op, pointers: Tile, operands: list[Tile], masks: Tile | None) -> Tile:
+    type = op.result.type
+    if not isinstance(type, TensorType) and op.attrs["sem"] in ("release", "acq_rel") and e.function.public:
+        e.barrier()  # one thread releases what the whole partition wrote
+    width = access_width(e, op["ptr"], op["mask"] if masks else None, e.atomic_width(op))
+    owner, old = e.owns(type), []
+    for i in range(0, len(pointers), width):
+        mask = e.all_of(owner, masks[i] if masks else None)
+        old += e.atomic(op, pointers[i], mask, [tile[i : i + width] for tile in operands], _is_wanted(op))
+    return _share(e, op, old) if op in e.plan.shared.of else old
+
+
+def _share(e: Emitter, op: Op, old: Tile) -> Tile:
+    type, itemsize = op.result.type, element(op.result.type).itemsize
+    local = _distinct_bases(type)
+    layout = type.linear if isinstance(type, TensorType) else None
+    ctas = layout["block"] if layout else [0] * gf2.log2(e.unit.module.num_ctas)
+    basis = gf2.Basis([*local, *ctas])
+
+    def places(indices: tuple[int, ...] | list[int]) -> list[int]:
+        return [basis.solve(index) or 0 for index in indices]
+
+    first = e.spread(*(places(layout[name] if layout else []) for name in ("lane", "warp")), places(ctas))
+    slot, owning_cta, start = e.and_(first, (1 << len(local)) - 1), e.lshr(first, len(local)), e.scratch(op)
+    registers = places(type.layout.registers(type.shape) if layout else [0])
+    offsets = [e.add(start, e.mul(e.xor(slot, register), itemsize)) for register in registers]
+    e.when(e.owns(type), lambda: [e.store(value, e.shared_pointer(at)) for value, at in zip(old, offsets)])
+    if len(gf2.independent(ctas, of=local)) == len(ctas):
+        e.barrier()
+        return [e.load(old[0].type, e.shared_pointer(at)) for at in offsets]
+    e.program_barrier()
+    values = [e.load_remote(old[0].type, at, owning_cta) for at in offsets]
+    e.program_barrier()
+    return values
+
+
+@lowers(ops.atomic_rmw, scratch=_atomic_scratch)
+def _read_modify_write(e: Emitter, op: Op, pointers: Tile, values: Tile, masks: Tile | None) -> Tile:
+    return _atomic(e, op, pointers, [values], masks)
+
+
+@lowers(ops.atomic_cas, scratch=_atomic_scratch)
+def _compare_and_swap(e: Emitter, op: Op, pointers: Tile, expected: Tile, values: Tile) -> Tile:
+    return _atomic(e, op, pointers, [expected, values], None)
+
+
+@lowers(ops.program_id)
+def _program_id(e: Emitter, op: Op) -> Tile:
+    return [e.program_id(op.attrs["axis"])]
+
+
+@lowers(ops.num_programs)
+def _num_programs(e: Emitter, op: Op) -> Tile:
+    return [e.num_programs(op.attrs["axis"])]

@@ -1,0 +1,44 @@
+"""The table of lowerings: a portable default for each operation, which a vendor's table may override."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from gluon.ir.declare import OpKind
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """`emit(e, op, *operands)` gets a tile for each operand, grouped like the parameters, and returns the results'.
+
+    `scratch(op, site, emitter_class)` gives the bytes of shared memory that it needs for itself.
+    """
+
+    emit: Callable[..., Any]
+    scratch: Callable[..., int] | None = None
+
+
+class Lowerings:
+    def __init__(self, parent: Lowerings | None = None) -> None:
+        self._parent = parent
+        self._own: dict[OpKind, Lowering] = {}
+
+    def __call__(self, *kinds: OpKind, scratch: Callable[..., int] | None = None) -> Callable[[F], F]:
+        def register(emit: F) -> F:
+            for kind in kinds:
+                if kind in self._own:
+                    raise ValueError(f"{kind.name} has two lowerings")
+                self._own[kind] = Lowering(emit, scratch)
+            return emit
+
+        return register
+
+    def find(self, kind: OpKind) -> Lowering | None:
+        return self._own.get(kind) or (self._parent.find(kind) if self._parent else None)
+
+
+lowers = Lowerings()

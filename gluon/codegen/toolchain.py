@@ -1,0 +1,132 @@
+"""The one door to LLVM.
+
+LLVM has one lock and process-wide flags, and an error in a back end ends the process. So a job is plain data that can
+go to another process, and it sets every flag that it depends on.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from gluon.core.errors import CompilationError
+
+_LOCK = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Job:
+    text: str
+    entry: str
+    triple: str
+    cpu: str
+    features: str = ""
+    flags: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()  # paths of bitcode or IR files
+    needs: tuple[str, ...] = ()  # functions that they must define
+    optimize: bool = True
+    emit: tuple[str, ...] = ("assembly",)  # and "object"
+
+
+@dataclass(frozen=True)
+class Product:
+    llir: str
+    assembly: str = ""
+    object: bytes = b""
+
+
+@cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+def run(job: Job) -> Product:
+    llvm = _llvm()
+    with _LOCK:
+        for flag in job.flags:
+            llvm.set_option("gluon", flag)
+        machine = llvm.Target.from_triple(job.triple).create_target_machine(
+            cpu=job.cpu, features=job.features, opt=3, reloc="pic", codemodel="default"
+        )
+        context = llvm.create_context()
+        try:
+            module = llvm.parse_assembly(f'target datalayout = "{machine.target_data}"\n{job.text}', context)
+            module.verify()
+        except RuntimeError as error:
+            raise CompilationError(f"LLVM refused the generated code: {str(error)[:400]}") from None
+        _link(module, job, context)
+        if job.optimize:
+            _optimize(module, machine)
+        llir = str(module)
+        # Code generation changes the module, so the second form starts from a copy.
+        code = machine.emit_object(module.clone()) if "object" in job.emit else b""
+        return Product(llir, machine.emit_assembly(module) if "assembly" in job.emit else "", code)
+
+
+def _link(module: Any, job: Job, context: Any) -> None:
+    llvm = _llvm()
+    declared = {name: str(module.get_function(name).global_value_type) for name in job.needs}
+    for path in job.libraries:
+        try:
+            with open(path, "rb") as file:
+                data = file.read()
+            is_text = path.endswith(".ll")
+            library = llvm.parse_assembly(data.decode(), context) if is_text else llvm.parse_bitcode(data, context)
+            library.triple, library.data_layout = module.triple, module.data_layout
+            for function in library.functions:
+                if not function.is_declaration and function.linkage == llvm.Linkage.external:
+                    function.linkage = "linkonce_odr"  # so that only what is called gets linked
+            module.link_in(library)
+        except (OSError, RuntimeError, UnicodeError) as error:
+            raise CompilationError(f"cannot link the library {path}: {error}") from None
+    for name, type in declared.items():
+        function = module.get_function(name)
+        if function.is_declaration:
+            raise CompilationError(f"no library defines the function {name}", "name its bitcode file in extern_libs")
+        if str(function.global_value_type) != type:
+            raise CompilationError(f"{name} is called as {type}, but its library defines {function.global_value_type}")
+    for value in (*module.functions, *module.global_variables) if job.libraries else ():
+        if not value.is_declaration and value.name != job.entry and not value.name.startswith("llvm."):
+            value.linkage = "internal"
+
+
+def _optimize(module: Any, machine: Any) -> None:
+    llvm = _llvm()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    # Authors unroll by hand, the assembler unrolls again, and lowering has already chosen every vector.
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = tuning.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+
+
+def run_apart(job: Job) -> Product:
+    """In a process of its own, for code that we did not write and that might end it."""
+    path = os.pathsep.join(entry for entry in sys.path if entry)
+    command = [sys.executable, "-c", f"from {__name__} import _serve; _serve()"]
+    done = subprocess.run(command, input=pickle.dumps(job), capture_output=True, env=os.environ | {"PYTHONPATH": path})
+    if done.returncode:
+        complaint = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+        raise CompilationError(f"LLVM could not compile the kernel: {complaint[:400]}")
+    answer = pickle.loads(done.stdout)
+    if isinstance(answer, CompilationError):
+        raise answer
+    return answer
+
+
+def _serve() -> None:
+    answer: Product | CompilationError
+    try:
+        answer = run(pickle.load(sys.stdin.buffer))
+    except CompilationError as error:
+        answer = error
+    pickle.dump(answer, sys.stdout.buffer)

@@ -1,0 +1,73 @@
+"""Writing inline PTX."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from gluon.codegen.emitter import Emitter
+from gluon.codegen.values import FALSE, TRUE, Reg, Tile, bit_width
+
+_CONSTRAINTS = {"i1": "b", "float": "f", "double": "d"}
+_BY_WIDTH = {16: "h", 32: "r", 64: "l"}
+
+
+def _constraint(type: str) -> str:
+    return _CONSTRAINTS.get(type) or _BY_WIDTH[bit_width(type)]
+
+
+def braces(operands: Iterable[str]) -> str:
+    return "{" + ", ".join(operands) + "}"
+
+
+def vector(operands: Sequence[str]) -> tuple[str, str]:
+    """The suffix and the operand of a memory instruction."""
+    return ("", operands[0]) if len(operands) == 1 else (f".v{len(operands)}", braces(operands))
+
+
+class Asm:
+    """One statement. An output is a type, or a value that it starts out as. Calling it with an input names that."""
+
+    def __init__(self, e: Emitter, outputs: Sequence[str | Reg] = ()) -> None:
+        self.e = e
+        self._types = [output if isinstance(output, str) else output.type for output in outputs]
+        self.outputs = [f"${number}" for number in range(len(outputs))]
+        self._tied = [(str(number), output) for number, output in enumerate(outputs) if isinstance(output, Reg)]
+        self._inputs: dict[Reg, str] = {}
+
+    def __call__(self, value: Reg) -> str:
+        return self._inputs.setdefault(value, f"${len(self.outputs) + len(self._inputs)}")
+
+    def address(self, pointer: Reg) -> str:
+        if not pointer.offset or not -(1 << 23) <= pointer.offset < 1 << 23:  # the range of an immediate
+            return f"[{self(pointer)}]"
+        return f"[{self(pointer.base)}+{pointer.offset}]"
+
+    def shared(self, offset: Reg) -> str:
+        return self.address(self.e.shared_pointer(offset))
+
+    def guard(self, predicate: Reg) -> str:
+        return "" if predicate is TRUE else f"@{self(predicate)} "
+
+    def run(self, *lines: str, pure: bool = False) -> Tile:
+        """A line is an instruction without its semicolon, or a label with its colon."""
+        text = "\n\t".join(line if line.endswith(":") else line + ";" for line in lines)
+        if any(line.startswith(".reg") for line in lines):
+            text = "{\n\t" + text + "\n\t}"
+        inputs = [(_constraint(value.type), value) for value in self._inputs] + self._tied
+        constraints = [f"={_constraint(type)}" for type in self._types] + [constraint for constraint, _ in inputs]
+        return self.e.asm(text, ",".join(constraints), self._types, [value for _, value in inputs], pure)
+
+    def run_elected(self, predicate: Reg, *instructions: str, before: Sequence[str] = ()) -> None:
+        """In one thread of the partition. `elect` tells the assembler so, which lets it use uniform registers."""
+        e = self.e
+        if predicate is FALSE:
+            return
+        if "tma" not in e.target.features:
+            guard = self.guard(e.all_of(predicate, e.compare("eq", e.thread, 0)))
+            self.run(*before, *(guard + instruction for instruction in instructions))
+            return
+        predicate = e.all_of(predicate, e.compare("eq", e.warp, 0))
+        lines = [".reg .pred one", *before, "elect.sync _|one, 0xffffffff"]
+        if predicate is not TRUE:
+            lines.append(f"and.pred one, one, {self(predicate)}")
+        self.run(*lines, *(f"@one {instruction}" for instruction in instructions))

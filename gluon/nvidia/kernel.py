@@ -1,0 +1,135 @@
+"""One kernel from its finished TTGIR to a cubin."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from functools import cache, partial
+
+import gluon.nvidia.lower  # noqa: F401
+from gluon.codegen import kernel, toolchain
+from gluon.codegen.unit import Unit
+from gluon.codegen.values import TRUE, Reg, Tile
+from gluon.core.errors import CompilationError, located
+from gluon.ir.backend import Compiled, Observer, Target
+from gluon.ir.nodes import Module, Op
+from gluon.ir.types import DescriptorType
+from gluon.nvidia import binary
+from gluon.nvidia import ops as nv
+from gluon.nvidia.asm import Asm
+from gluon.nvidia.backend import NvidiaOptions
+from gluon.nvidia.emitter import NvidiaEmitter
+from gluon.nvidia.lower import partitions, wgmma
+from gluon.nvidia.lower.tma import TENSOR_MAP_BYTES
+from gluon.nvidia.targets import architecture
+from gluon.nvidia.tma_plan import tile_spec
+from gluon.nvidia.warps import plan_warps
+from gluon.passes import Plan
+from gluon_runtime.program import Program
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+_PTX_VERSION = "+ptx88"
+_FLAGS = ("-nvptx-short-ptr=true",)  # shared addresses take 32 bits
+
+scratch_bytes = partial(kernel.scratch_bytes, NvidiaEmitter)
+
+
+def prepare(module: Module) -> None:
+    kernel.mark_unused_atomics(module)
+    wgmma.make_asynchronous(module)
+    partitions.mark_stored_captures(module)
+    if any(map(_reaches_other_ctas, module.walk())):
+        _leave_together(module)
+
+
+def _reaches_other_ctas(op: Op) -> bool:
+    return op.kind in (nv.tma_multicast, nv.arrive_remote) or op.attrs.get("ctas", 1) > 1
+
+
+def _leave_together(module: Module) -> None:
+    """A CTA's shared memory must outlive what its neighbours send to it."""
+    body = module.entry.body
+    at = body.terminator.location
+    body.ops[-1:-1] = [
+        Op(nv.cluster_arrive, [], None, {"relaxed": True}, (), [], at),
+        Op(nv.cluster_wait, [], None, {}, (), [], at),
+    ]
+
+
+def _arguments(e: NvidiaEmitter) -> tuple[list[str], list[Tile]]:
+    declared, tiles = [], []
+    for number, value in enumerate(e.function.body.args):
+        if isinstance(value.type, DescriptorType):
+            parameter = Reg("ptr", f"%arg{number}")
+            declared.append(f'ptr byval([{TENSOR_MAP_BYTES} x i8]) align 64 "nvvm.grid_constant" {parameter.name}')
+            tiles.append([parameter])
+            asm = Asm(e)
+            asm.run_elected(TRUE, f"prefetch.tensormap [{asm(parameter)}]")
+        else:
+            parameter, tile = kernel.scalar_argument(e, value, number)
+            declared.append(str(parameter))
+            tiles.append(tile)
+    return declared, tiles
+
+
+def _define_entry(e: NvidiaEmitter) -> str:
+    declared, tiles = _arguments(e)
+    partitions.lower_kernel_body(e, tiles)
+    e.effect("void", "ret void")
+    if e.unit.global_scratch:
+        declared.append(str(e.global_scratch))
+    attributes = f'convergent nounwind "nvvm.reqntid"="{e.warps.total * 32}"'
+    if e.warps.launch_registers:
+        attributes += f' "nvvm.maxnreg"="{min(e.warps.launch_registers, 255)}"'
+    head = f"define ptx_kernel void @{kernel.entry_name(e.function)}({', '.join(declared)})"
+    return f"{head} {attributes} !dbg {e.subprogram} {{\n{e.body_text()}\n}}"
+
+
+@cache
+def _libdevice() -> str:
+    from cuda import pathfinder
+
+    try:
+        return str(pathfinder.find_bitcode_lib("device"))
+    except (AttributeError, RuntimeError, OSError):  # an older pathfinder, or no wheel
+        roots = [os.environ.get("CUDA_HOME", ""), os.environ.get("CUDA_PATH", ""), "/usr/local/cuda"]
+        for root in filter(None, roots):
+            for path in glob.glob(os.path.join(root, "nvvm", "libdevice", "libdevice.*.bc")):
+                return path
+    raise CompilationError("this kernel needs NVIDIA's libdevice, which is not installed", "pip install nvidia-nvvm")
+
+
+def _generate_ptx(unit: Unit, text: str, is_ours: bool) -> toolchain.Product:
+    given = dict(unit.options.extern_libs) if unit.libraries else {}
+    is_ours = is_ours and not given
+    if any(symbol.startswith("__nv_") for symbol in unit.libraries) and "libdevice" not in given:
+        given["libdevice"] = _libdevice()
+    name, cpu = kernel.entry_name(unit.module.entry), architecture(unit.target)
+    job = toolchain.Job(
+        text, name, _TRIPLE, cpu, _PTX_VERSION, _FLAGS, tuple(given.values()), tuple(sorted(unit.libraries))
+    )
+    return (toolchain.run if is_ours else toolchain.run_apart)(job)
+
+
+def compile_kernel(module: Module, plan: Plan, target: Target, options: NvidiaOptions, observe: Observer) -> Compiled:
+    unit, warps = Unit(module, plan, target, options), plan_warps(module, target, options)
+    unit.flags["nvvm-reflect-ftz"] = 1
+    shared = partitions.task_word(plan.shared.size) + 4 if warps.dispatches else plan.shared.size
+    with located(module.entry.location):
+        if shared > target.shared_bytes:
+            raise CompilationError(
+                "warp_specialize inside control flow needs 4 more bytes of shared memory than are left"
+            )
+        kernel.define_callees(NvidiaEmitter, unit)
+        unit.definitions.append(_define_entry(NvidiaEmitter(unit, module.entry, warps)))
+        text = unit.text(_TRIPLE)
+        edited = observe("llir", text)
+        product = _generate_ptx(unit, edited or text, is_ours=edited is None)
+        ptx = re.sub(r",\s*debug\b", "", product.assembly, count=1)  # which would turn the assembler's optimizer off
+        ptx, debug = observe("ptx", ptx) or ptx, unit.debug_table()
+        cubin = binary.assemble(ptx, architecture(target), options.enable_fp_fusion, debug)
+        own = {"num_warps": warps.total, "cluster_size": options.cluster_size, "shared": shared}
+        metadata = kernel.metadata(unit, tile_spec, n_regs=cubin.registers, n_spills=cubin.spills, **own)
+    asm = {"llir": product.llir, "ptx": ptx, "cubin": cubin.code}
+    return Compiled(Program(metadata, cubin.code, ptx, debug), asm, unit.report, cubin.notes)

@@ -1,0 +1,229 @@
+"""Warp specialization: the default warps run the kernel, and call on the idle workers for tasks.
+
+A task is a region, or an operation that every thread of the CTA must run. If all tasks stand at the kernel's top level,
+the workers simply run them in order. Otherwise they loop, and read the next task's number from shared memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from gluon.codegen.lower.control import with_known_origin
+from gluon.codegen.values import TRUE, Reg, Tile, i32
+from gluon.core.errors import CompilationError
+from gluon.ir import ops
+from gluon.ir.nodes import Module, Op, Value
+from gluon.ir.types import TensorType
+from gluon.nvidia import ops as nv
+from gluon.nvidia.asm import Asm
+from gluon.nvidia.emitter import NvidiaEmitter, nvidia_lowers
+from gluon.nvidia.warps import CTA_BARRIER, FEWEST_REGISTERS, GROUP, WHOLE_CTA
+
+STORED = "glx.stored"  # tags a region with the captures that go through shared memory
+_SLOT = 8  # bytes for any capture
+_EXIT = -1
+
+
+def mark_stored_captures(module: Module) -> None:
+    """Workers work out for themselves what depends only on arguments, constants and buffers' addresses."""
+    known = set(module.entry.body.args)
+    for op in module.entry.body.walk():
+        is_scalar = not any(isinstance(result.type, TensorType) for result in op.results)
+        repeatable = op.kind.pure and op.attrs.get("pure", True) and not op.regions and known.issuperset(op.operands)
+        if op.kind is ops.local_alloc or (repeatable and is_scalar):
+            known.update(op.results)
+        elif op.kind is ops.warp_specialize:
+            stored = tuple(number for number, value in enumerate(op.operands) if value not in known)
+            op.tags = {**(op.tags or {}), STORED: stored}
+
+
+def _stored(op: Op) -> list[Value]:
+    return [op.operands[number] for number in (op.tags or {})[STORED]]
+
+
+def task_word(shared_bytes: int) -> int:
+    """Where the next task's number lies: after all buffers."""
+    return -(-shared_bytes // 4) * 4
+
+
+def _meet(e: NvidiaEmitter) -> None:
+    Asm(e).run(f"barrier.sync {CTA_BARRIER}, {e.warps.total * 32}")
+
+
+def _set_registers(e: NvidiaEmitter, old: int | None, new: int | None) -> None:
+    if old and new and old != new:
+        Asm(e).run(f"setmaxnreg.{'inc' if new > old else 'dec'}.sync.aligned.u32 {new}")
+
+
+def _announce(e: NvidiaEmitter, number: int) -> None:
+    e.store(i32(number), e.shared_pointer(i32(task_word(e.plan.shared.size))))
+
+
+def _ends_kernel(e: NvidiaEmitter, op: Op) -> bool:
+    """Then nobody needs to wait for the others, or for registers."""
+    body = e.function.body.ops
+    if e.warps.dispatches:
+        return False
+    return all(later.kind in WHOLE_CTA or later.kind is ops.local_dealloc for later in body[body.index(op) + 1 : -1])
+
+
+def lower_kernel_body(e: NvidiaEmitter, args: list[Tile]) -> None:
+    if not e.warps.regions:
+        e.lower_block(e.function.body, args)
+        return
+    arguments = dict(zip(e.function.body.args, args))
+
+    def default() -> None:
+        _set_registers(e, e.warps.launch_registers, e.warps.idle_registers)
+        e.lower_block(e.function.body, args)
+        if e.warps.dispatches:
+            _announce(e, _EXIT)
+            _meet(e)
+
+    def workers() -> None:
+        _set_registers(e, e.warps.launch_registers, e.warps.idle_registers and FEWEST_REGISTERS)
+        (_dispatch if e.warps.dispatches else _run_in_order)(e, arguments)
+
+    e.choose(e.compare("ult", e.warp_in_cta(), e.warps.default), default, workers)
+
+
+def _run_in_order(e: NvidiaEmitter, arguments: dict[Value, Tile]) -> None:
+    for op in e.warps.tasks:
+        if op in e.warps.regions:
+            e.debug = e.unit.line_info(op, e.subprogram, "")
+            _meet(e)
+        _run_task(e, op, arguments)
+
+
+def _dispatch(e: NvidiaEmitter, arguments: dict[Value, Tile]) -> None:
+    def next_task(_: Tile) -> tuple[Reg, Tile]:
+        _meet(e)
+        number = e.load("i32", e.shared_pointer(i32(task_word(e.plan.shared.size))))
+        return e.compare("ne", number, _EXIT), [number]
+
+    def run(values: Tile) -> Tile:
+        cases = [
+            (e.compare("eq", values[0], n), partial(_run_task, e, op, arguments)) for n, op in enumerate(e.warps.tasks)
+        ]
+        _first_of(e, cases)
+        return []
+
+    e.loop([], next_task, run)
+
+
+def _first_of(e: NvidiaEmitter, cases: list[tuple[Reg, Callable[[], None]]]) -> None:
+    """The last case is taken if no other is."""
+    (condition, body), *rest = cases
+    e.choose(condition if rest else TRUE, body, lambda: _first_of(e, rest))
+
+
+def _run_task(e: NvidiaEmitter, op: Op, arguments: dict[Value, Tile]) -> None:
+    e.debug = e.unit.line_info(op, e.subprogram, "")
+    if op.kind in WHOLE_CTA:
+        _cluster_barrier(e, op)
+        return
+    region, warp = e.warps.regions[op], e.warp_in_cta()
+    cases, busy = [], set()
+    for worker, (first, count) in enumerate(zip(region.first_warps, op.attrs["worker_warps"])):
+        cases.append(
+            (e.compare("ult", e.sub(warp, first), count), partial(_run_worker, e, op, first, worker, arguments))
+        )
+        busy.update(range(first, first + count))
+    # Idle warps take their group's budget, since setmaxnreg needs all four.
+    for group in sorted({index & -GROUP for index in range(e.warps.default, e.warps.total) if index not in busy}):
+        cases.append(
+            (e.compare("eq", e.and_(warp, -GROUP), group), partial(_run_worker, e, op, group, None, arguments))
+        )
+    _first_of(e, cases)
+
+
+def _run_worker(e: NvidiaEmitter, op: Op, first: int, worker: int | None, arguments: dict[Value, Tile]) -> None:
+    region = e.warps.regions[op]
+    e.debug = e.unit.line_info(op, e.subprogram, "")
+    registers = region.group_registers.get(first & -GROUP)
+    _set_registers(e, FEWEST_REGISTERS, registers)
+    if worker is not None:
+        e.tiles = dict(arguments)
+        for value, slots in _slots(e, op):
+            parts = [e.load(type, slot) for type, slot in zip(e.part_types(value.type), slots)]
+            e.tiles[value] = with_known_origin(e, value.type, parts)
+        _recompute(e, op.operands)
+        with _partition(e, op, worker + 1, op.attrs["worker_warps"][worker], first, region.barriers[worker]):
+            e.lower_block(op.regions[worker + 1], [e.tiles[value] for value in op.operands])
+    if not _ends_kernel(e, op):
+        _meet(e)
+        _set_registers(e, registers, FEWEST_REGISTERS)
+
+
+def _recompute(e: NvidiaEmitter, values: list[Value]) -> None:
+    needed, pending = set(), list(values)
+    while pending:
+        op = (value := pending.pop()).op
+        if op is not None and value not in e.tiles and op not in needed:
+            needed.add(op)
+            pending += [] if op.kind is ops.local_alloc else op.operands
+    debug = e.debug
+    for op in filter(needed.__contains__, e.function.body.walk()):
+        if op.kind is ops.local_alloc:
+            e.tiles[op.result] = [i32(e.plan.shared.of[op].offset), i32(0)]
+        else:
+            e.lower_op(op)
+    e.debug = debug
+
+
+def _slots(e: NvidiaEmitter, op: Op) -> Iterator[tuple[Value, list[Reg]]]:
+    for number, value in enumerate(_stored(op)):
+        start = e.plan.shared.of[op].offset + number * _SLOT
+        yield value, [e.shared_pointer(i32(start + 4 * part)) for part in range(len(e.part_types(value.type)))]
+
+
+@contextmanager
+def _partition(e: NvidiaEmitter, op: Op, index: int, warps: int, first: int, barrier: int) -> Iterator[None]:
+    names = (op.tags or {}).get("glx.partitions")
+    saved = e.partition, e.num_warps, e.first_warp, e.barrier_id
+    e.partition = names[index] if names else f"partition {index}"
+    e.num_warps, e.first_warp, e.barrier_id = warps, first, barrier
+    yield
+    e.partition, e.num_warps, e.first_warp, e.barrier_id = saved
+
+
+@nvidia_lowers(ops.warp_specialize, scratch=lambda op, site, machine: _SLOT * len(_stored(op)))
+def _warp_specialize(e: NvidiaEmitter, op: Op, captures: list[Tile]) -> list[Tile]:
+    stores = [(part, slot) for value, slots in _slots(e, op) for part, slot in zip(e.tiles[value], slots)]
+    if stores:
+        e.when(e.compare("eq", e.thread, 0), lambda: [e.store(*store) for store in stores])
+    if e.warps.dispatches:
+        _announce(e, e.warps.tasks.index(op))
+    _meet(e)
+    registers = e.warps.regions[op].group_registers.get(0)
+    _set_registers(e, e.warps.idle_registers, registers)
+    with _partition(e, op, 0, e.num_warps, 0, 0):
+        results = e.lower_block(op.regions[0])
+    if not _ends_kernel(e, op):
+        _meet(e)
+        _set_registers(e, registers, e.warps.idle_registers)
+    return results
+
+
+def _cluster_barrier(e: NvidiaEmitter, op: Op) -> None:
+    if op.kind is nv.cluster_wait:
+        Asm(e).run("barrier.cluster.wait.aligned")
+    else:
+        Asm(e).run(f"barrier.cluster.arrive{'.relaxed' * op.attrs['relaxed']}.aligned")
+    if e.warps.dispatches:
+        _meet(e)
+
+
+@nvidia_lowers(*WHOLE_CTA)
+def _whole_cta(e: NvidiaEmitter, op: Op) -> None:
+    if e.partition:
+        raise CompilationError(
+            "a cluster barrier takes every warp of the CTA, so it cannot stand inside a partition",
+            "put it before or after warp_specialize, or signal other CTAs with mbarrier.arrive(..., cta=rank)",
+        )
+    if e.warps.dispatches:
+        _announce(e, e.warps.tasks.index(op))
+        _meet(e)
+    _cluster_barrier(e, op)

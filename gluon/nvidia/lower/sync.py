@@ -1,0 +1,127 @@
+"""mbarriers, fences, named barriers and dependent launches."""
+
+from __future__ import annotations
+
+from gluon.codegen.lower.shared import view_address
+from gluon.codegen.values import FALSE, TRUE, Reg, Tile, i32
+from gluon.core.errors import CompilationError
+from gluon.ir.nodes import Op
+from gluon.nvidia import ops as nv
+from gluon.nvidia.asm import Asm
+from gluon.nvidia.emitter import NvidiaEmitter, nvidia_lowers
+from gluon.nvidia.warps import BARRIERS
+
+
+def barrier_offset(e: NvidiaEmitter, op: Op, view: Tile) -> Reg:
+    return view_address(e, op["barrier"].type, view)
+
+
+def holds(pred: Tile | None) -> Reg:
+    return pred[0] if pred else TRUE
+
+
+@nvidia_lowers(nv.init_barrier)
+def _init(e: NvidiaEmitter, op: Op, barrier: Tile) -> None:
+    asm = Asm(e)
+    asm.run_elected(
+        TRUE, f"mbarrier.init.shared::cta.b64 {asm.shared(barrier_offset(e, op, barrier))}, {op.attrs['count']}"
+    )
+
+
+@nvidia_lowers(nv.inval_barrier)
+def _invalidate(e: NvidiaEmitter, op: Op, barrier: Tile) -> None:
+    asm = Asm(e)
+    asm.run_elected(TRUE, f"mbarrier.inval.shared::cta.b64 {asm.shared(barrier_offset(e, op, barrier))}")
+
+
+@nvidia_lowers(nv.barrier_expect)
+def _expect(e: NvidiaEmitter, op: Op, barrier: Tile, pred: Tile) -> None:
+    asm = Asm(e)
+    address = asm.shared(barrier_offset(e, op, barrier))
+    asm.run_elected(pred[0], f"mbarrier.arrive.expect_tx.shared::cta.b64 _, {address}, {op.attrs['size']}")
+
+
+@nvidia_lowers(nv.wait_barrier)
+def _wait(e: NvidiaEmitter, op: Op, barrier: Tile, phase: Tile, pred: Tile | None, deps: list[Tile]) -> None:
+    if holds(pred) is FALSE:
+        return
+    asm = Asm(e)
+    poll = "try_wait" if "mbarrier_tx" in e.target.features else "test_wait"
+    address, parity = asm.shared(barrier_offset(e, op, barrier)), asm(e.and_(phase[0], 1))
+    loop = ["again:", f"mbarrier.{poll}.parity.shared::cta.b64 done, {address}, {parity}", "@!done bra.uni again"]
+    if holds(pred) is not TRUE:
+        loop = [f"@!{asm(holds(pred))} bra.uni skip", *loop, "skip:"]
+    asm.run(".reg .pred done", *loop)
+
+
+def _count_operand(count: int) -> str:
+    return f", {count}" if count > 1 else ""
+
+
+@nvidia_lowers(nv.arrive_barrier)
+def _arrive(e: NvidiaEmitter, op: Op, barrier: Tile, pred: Tile | None) -> None:
+    if op.attrs["count"] > 1:
+        e.target.require("mbarrier_tx", "an arrival with a count")
+    asm = Asm(e)
+    address = asm.shared(barrier_offset(e, op, barrier))
+    asm.run_elected(holds(pred), f"mbarrier.arrive.shared::cta.b64 _, {address}{_count_operand(op.attrs['count'])}")
+
+
+def _map_to(asm: Asm, offset: Reg, cta: Reg) -> list[str]:
+    return [".reg .b32 remote", f"mapa.shared::cluster.u32 remote, {asm(asm.e.shared_pointer(offset))}, {asm(cta)}"]
+
+
+@nvidia_lowers(nv.arrive_remote)
+def _arrive_remote(e: NvidiaEmitter, op: Op, barrier: Tile, cta: Tile, pred: Tile | None) -> None:
+    asm = Asm(e)
+    arrive = f"mbarrier.arrive.shared::cluster.b64 _, [remote]{_count_operand(op.attrs['count'])}"
+    asm.run_elected(holds(pred), arrive, before=_map_to(asm, barrier_offset(e, op, barrier), cta[0]))
+
+
+@nvidia_lowers(nv.arrive_per_warp)
+def _arrive_per_warp(e: NvidiaEmitter, op: Op, barrier: Tile, pred: Tile | None) -> None:
+    asm, ctas, offset = Asm(e), op.attrs["ctas"], barrier_offset(e, op, barrier)
+    guard = asm.guard(e.all_of(holds(pred), e.compare("ult", e.lane, ctas)))
+    if ctas == 1:
+        lines = [f"{guard}mbarrier.arrive.shared::cta.b64 _, {asm.shared(offset)}"]
+    else:  # lane i tells CTA i
+        mapping = _map_to(asm, offset, e.intrinsic("umin", e.lane, i32(ctas - 1)))
+        lines = [*mapping, f"{guard}mbarrier.arrive.shared::cluster.b64 _, [remote]"]
+    asm.run("bar.warp.sync 0xffffffff", *lines)
+
+
+@nvidia_lowers(nv.async_copy_arrive)
+def _async_copy_arrive(e: NvidiaEmitter, op: Op, barrier: Tile) -> None:
+    asm = Asm(e)
+    form = ".noinc" * op.attrs["no_increment"]
+    asm.run(f"cp.async.mbarrier.arrive{form}.shared::cta.b64 {asm.shared(barrier_offset(e, op, barrier))}")
+
+
+@nvidia_lowers(nv.fence_async_shared)
+def _fence(e: NvidiaEmitter, op: Op) -> None:
+    Asm(e).run(f"fence.proxy.async.shared::{'cluster' if op.attrs['cluster'] else 'cta'}")
+
+
+@nvidia_lowers(nv.named_barrier_sync, nv.named_barrier_arrive)
+def _named_barrier(e: NvidiaEmitter, op: Op, id: Tile) -> None:
+    """Users' ids count down from the last hardware barrier, and the partitions' own count up."""
+    free, asm = BARRIERS - e.warps.barriers_taken, Asm(e)
+    if id[0].const is not None and id[0].const >= free:
+        raise CompilationError(f"the named barrier's id is out of range: this kernel has the ids 0 to {free - 1} free")
+    if op.attrs["warps"] > e.warps.total:
+        raise CompilationError(
+            f"the named barrier waits for {op.attrs['warps']} warps, but the CTA has {e.warps.total}"
+        )
+    number = e.sub(i32(BARRIERS - 1), id[0])
+    operand = asm(number) if number.const is None else number.const
+    asm.run(f"bar.{'sync' if op.kind is nv.named_barrier_sync else 'arrive'} {operand}, {op.attrs['warps'] * 32}")
+
+
+@nvidia_lowers(nv.cluster_rank)
+def _cluster_rank(e: NvidiaEmitter, op: Op) -> Tile:
+    return [e.cta_in_cluster()]
+
+
+@nvidia_lowers(nv.grid_dependency_wait, nv.launch_dependents)
+def _dependent_launch(e: NvidiaEmitter, op: Op) -> None:
+    Asm(e).run(f"griddepcontrol.{'wait' if op.kind is nv.grid_dependency_wait else 'launch_dependents'}")

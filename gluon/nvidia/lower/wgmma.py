@@ -1,0 +1,149 @@
+"""wgmma. A product is one statement of inline PTX from its fence to its commit.
+
+That leaves LLVM no room to sink arithmetic below the fence, which would make the assembler serialize it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gluon.codegen.emitter import SHARED_BASE
+from gluon.codegen.lower.dot import Fragments
+from gluon.codegen.lower.shared import view_address
+from gluon.codegen.values import FALSE, TRUE, Reg, Tile
+from gluon.ir.nodes import Block, Module, Op, Value
+from gluon.ir.types import SharedType, TensorType
+from gluon.layouts import gf2
+from gluon.nvidia import ops as nv
+from gluon.nvidia.asm import Asm, braces
+from gluon.nvidia.emitter import NvidiaEmitter, nvidia_lowers
+from gluon.nvidia.lower.mma import accumulator_values, accumulator_words
+from gluon.nvidia.matrix_descriptor import MatrixDescriptor
+from gluon.nvidia.wgmma_plan import PTX_TYPES, WgmmaPlan, plan_wgmma
+
+
+def make_asynchronous(module: Module) -> None:
+    """Gives each synchronous product its wait, so that the later passes know only one form."""
+    blocks = [function.body for function in module.functions.values()]
+    for block in blocks + [region for op in module.walk() for region in op.regions]:
+        _add_waits(block)
+
+
+def _add_waits(block: Block) -> None:
+    ops = []
+    for op in block.ops:
+        ops.append(op)
+        if op.kind is nv.warpgroup_mma and not op.attrs["is_async"]:
+            finished, pending = op.result, Value(op.result.type, op)
+            op.attrs, op.results = op.attrs | {"is_async": True}, [pending]
+            deps = [pending, *(value for value in op.operands if isinstance(value.type, SharedType))]
+            types = [value.type for value in deps]
+            wait = Op(nv.warpgroup_mma_wait, deps, (len(deps),), {"pendings": 0}, types, [], op.location, op.tags)
+            wait.results[0], finished.op = finished, wait
+            ops.append(wait)
+    block.ops = ops
+
+
+def descriptor_start(e: NvidiaEmitter, type: SharedType, view: Tile, offset: Reg | int = 0) -> Reg:
+    """The address field. The mask drops the CTA's rank, which a shared address holds in a cluster."""
+    base = e.lshr(e.and_(e.bitcast(SHARED_BASE, "i32"), 0x3FFFF), 4)
+    address = view_address(e, type, view, offset)
+    if address.const is not None or address.offset < 0:
+        return e.add(base, e.lshr(address, 4))
+    return e.add(e.add(base, e.lshr(address.base, 4)), address.offset >> 4)
+
+
+@dataclass
+class _SharedOperand:
+    descriptor: MatrixDescriptor
+    start: Reg  # the address field for this warpgroup
+
+    def load(self, asm: Asm, name: str, mn: int, k: int) -> list[str]:
+        """Builds the descriptor next to its use, where LLVM cannot hoist it into registers that live long."""
+        bits = self.descriptor.bits + (self.descriptor.start(mn, k) >> 4) + self.start.offset
+        return [f"add.u32 low, {asm(self.start.base)}, {bits & 0xFFFFFFFF}", f"mov.b64 {name}, {{low, {bits >> 32}}}"]
+
+
+def _shared_operand(e: NvidiaEmitter, op: Op, name: str, view: Tile, descriptor: MatrixDescriptor) -> _SharedOperand:
+    groups = [base["ab".index(name)] for base in op.result.type.linear.coords("warp")[2:]]
+    offset = e.linear([0, 0, *(gf2.apply(descriptor.mn, coord) for coord in groups)], e.warp)
+    return _SharedOperand(descriptor, descriptor_start(e, op[name].type, view, offset))
+
+
+def _suffix(op: Op, plan: WgmmaPlan) -> str:
+    """The operands after scale-d: the signs of A and B, and for 16-bit types whether each is transposed."""
+    dtype = op["b"].type.dtype
+    transposes = [str(int(not side.k_major)) for side in (plan.a, plan.b) if side] if dtype.itemsize == 2 else []
+    return "".join(f", {flag}" for flag in ([] if dtype.is_int() else ["1", "1", *transposes]))
+
+
+def _issue(
+    e: NvidiaEmitter,
+    op: Op,
+    plan: WgmmaPlan,
+    a: _SharedOperand | Fragments,
+    b: _SharedOperand,
+    acc: Tile,
+    use: Reg,
+    depths: Sequence[int],
+) -> Tile:
+    a_type, b_type, result = op["a"].type.dtype, op["b"].type.dtype, op.result.type
+    total = "s32" if result.dtype.is_int() else result.dtype.ir_name
+    name = (
+        f"wgmma.mma_async.sync.aligned.m64n{plan.n}k{plan.k}.{total}.{PTX_TYPES[a_type.name]}.{PTX_TYPES[b_type.name]}"
+    )
+    held = Fragments(result, acc)
+    corners = [(m, n) for m, n in held.coords if not m & 8 and not n % plan.n]
+    places = [(m + row, n + j + i) for m, n in corners for j in range(0, plan.n, 8) for row in (0, 8) for i in (0, 1)]
+    words = accumulator_words(e, [held[at] for at in places])
+    asm, count = Asm(e, [word.type for word in words] if use is FALSE else words), len(words) // len(corners)
+    lines = [".reg .b32 low", ".reg .b64 a, b", "wgmma.fence.sync.aligned"]
+    for number, (m, n) in enumerate(corners):
+        outputs = braces(asm.outputs[number * count :][:count])
+        for k in depths:
+            lines += b.load(asm, "b", n, k) + ([] if isinstance(a, Fragments) else a.load(asm, "a", m, k))
+            operand = braces(map(asm, _fragment_words(e, a, m, k, plan.k))) if isinstance(a, Fragments) else "a"
+            scale = 1 if k != depths[0] else asm(use) if use.const is None else use.const
+            lines.append(f"{name} {outputs}, {operand}, b, {scale}{_suffix(op, plan)}")
+    held.update(places, accumulator_values(e, asm.run(*lines, "wgmma.commit_group.sync.aligned"), acc[0].type))
+    return held.tile()
+
+
+def _fragment_words(e: NvidiaEmitter, a: Fragments, m: int, k: int, depth: int) -> Tile:
+    starts = [(m + row, k + half) for half in (0, depth // 2) for row in (0, 8)]
+    return [e.pack([a[row, column + i] for i in range(depth // 8)])[0] for row, column in starts]
+
+
+@nvidia_lowers(nv.warpgroup_mma)
+def _mma(e: NvidiaEmitter, op: Op, a_tile: Tile, b_tile: Tile, acc: Tile, use_acc: Tile | None) -> Tile:
+    a_type, depth = op["a"].type, op["a"].type.shape[1]
+    plan = plan_wgmma(a_type, op["b"].type, op.result.type, e.num_warps)
+    a = _shared_operand(e, op, "a", a_tile, plan.a) if plan.a else Fragments(a_type, a_tile)
+    b = _shared_operand(e, op, "b", b_tile, plan.b)
+    use = FALSE if all(value.const == 0 for value in acc) else use_acc[0] if use_acc else TRUE
+    run = op.attrs["max_num_imprecise_acc"]
+    if not (a_type.dtype.is_fp8() and acc[0].type == "float" and 0 < run <= depth):
+        return _issue(e, op, plan, a, b, acc, use, range(0, depth, plan.k))
+    # fp8 products are summed with fewer bits than a float has, so each run of them is added to the total apart.
+    run = -(-run // plan.k) * plan.k
+    for start in range(0, depth, run):
+        (part,) = _wait(e, [_issue(e, op, plan, a, b, acc, FALSE, range(start, min(start + run, depth), plan.k))], 0)
+        acc, use = [e.select(use, e.binary("fadd", old, new), new) for old, new in zip(acc, part)], TRUE
+    return acc
+
+
+def _wait(e: NvidiaEmitter, tiles: list[Tile], pendings: int) -> list[Tile]:
+    """The tiles pass through the statement, so that no use of them can come before it."""
+    words = [tile if tile[0].type in ("float", "i32") else e.pack(tile) for tile in tiles]
+    tied = [word for tile in words for word in tile]
+    passed = iter(Asm(e, tied).run(f"wgmma.wait_group.sync.aligned {pendings}"))
+    results = [[next(passed) for _ in tile] for tile in words]
+    return [new if old is tile else e.unpack(new, tile[0].type) for tile, old, new in zip(tiles, words, results)]
+
+
+@nvidia_lowers(nv.warpgroup_mma_wait)
+def _mma_wait(e: NvidiaEmitter, op: Op, deps: list[Tile]) -> list[Tile]:
+    in_registers = [isinstance(value.type, TensorType) for value in op.operands]
+    waited = iter(_wait(e, [tile for tile, held in zip(deps, in_registers) if held], op.attrs["pendings"]))
+    return [next(waited) if held else tile for tile, held in zip(deps, in_registers)]

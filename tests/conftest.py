@@ -1,0 +1,33 @@
+"""Kernel tests are written once. They run on the emulator, or on the GPU where GLUON_DEVICE names one."""
+
+import os
+import tempfile
+
+import pytest
+
+import gluon
+
+ON_GPU = os.environ.get("GLUON_DEVICE", "").startswith(("cuda", "hip"))
+# The targets whose kernels also run on a chip.
+RUNS_ON = {"sm_90": ("sm_80", "sm_89"), "sm_100": ("sm_80", "sm_89"), "sm_103": ("sm_80", "sm_89", "sm_100")}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "target(name): the chip that the test's kernels are written for")
+    config.addinivalue_line("markers", "emulator: the test needs the emulator, even where there is a GPU")
+    folder = tempfile.TemporaryDirectory(prefix="gluon-tests-", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    os.environ["GLUON_CACHE_DIR"] = folder.name
+
+
+@pytest.fixture(autouse=True)
+def _device(request):
+    marker = request.node.get_closest_marker("target")
+    target = marker.args[0] if marker else None
+    if request.node.get_closest_marker("emulator") or (target and not ON_GPU):
+        with gluon.device(f"emu:{target or 'sm_90'}"):
+            yield
+        return
+    if target and target not in (chip := gluon.device_of().target, *RUNS_ON.get(chip, ())):
+        pytest.skip(f"needs {target}")
+    yield
