@@ -185,6 +185,10 @@ def settle_attributes(p: Parser, draft: Draft) -> tuple[dict[str, Any], dict[str
             raise p.error(f"the attribute {attr.name} of {kind.name} cannot be {attrs[name]!r}", draft.position)
     if not draft.results and (form.derived or ("result" in kind.supplied and not kind.many_results)):
         raise p.error(f"{kind.name} needs the type of its result", draft.position)
+    hint = kind.rule.__annotations__["result"] if "result" in kind.supplied else Any
+    for result in draft.results or ():
+        if not _conforms(result, typing.get_args(hint)[0] if typing.get_origin(hint) is list else hint):
+            raise p.error(f"the result of {kind.name} cannot be a {result}", draft.position)
     attrs |= {name: element(result) for name in form.derived for result in draft.results or ()}
     tags = {name: value for name, value in written.items() if name not in form.ignores and name not in _LICENCES}
     return attrs, p.checked_tags(tags, kind.name, draft.position)

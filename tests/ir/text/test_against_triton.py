@@ -3,10 +3,10 @@
 from importlib.util import find_spec
 
 import pytest
-from support.triton_oracle import Oracle
-from support.ttgir import SAMPLES, parse
 
 from gluon.ir.text import print_module
+from support.triton_oracle import Oracle
+from support.ttgir import SAMPLES, parse
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")]
 

@@ -109,6 +109,7 @@ def test_a_module_wholly_in_the_generic_form():
         ("%a = tt.load %p : |!tt.ptr<f32>", "types do not match"),
         ("%a = |arith.addf %n, %n : i32", "addf takes"),
         ("%a = |arith.addi %n, %n : i64", "types do not match"),
+        ("%a = |tt.splat %n : i32 -> i32", "result of tt.splat cannot be"),
         ("%a = arith.addi %n |%n : i32", "expected ',', but found '%n'"),
         ("%a = arith.addi |%n#1, %n : i32", "%n#1 is not defined"),
         ("|%n = arith.addi %n, %n : i32", "%n is defined twice"),

@@ -1,0 +1,47 @@
+"""A pytest plug-in that checks the text of every kernel that any test compiles.
+
+Printing, parsing and printing must give the same text. With `--triton`, Triton must also compile it, unless it has an
+operation or a layout of our own dialect.
+"""
+
+import contextlib
+import re
+
+import pytest
+from support.triton_oracle import Oracle
+from support.ttgir import assert_fixed_point
+
+from gluon import build
+
+
+def pytest_addoption(parser):
+    parser.addoption("--triton", action="store_true", help="have Triton compile the TTGIR of every kernel")
+
+
+def is_portable(text):
+    return not re.search(r'#glx\.|"glx\.\w+"\(|^ *(?:%.* = )?glx\.', text, re.MULTILINE)
+
+
+@pytest.fixture(scope="session")
+def _oracle(request):
+    with Oracle() if request.config.getoption("--triton") else contextlib.nullcontext() as oracle:
+        yield oracle
+
+
+@pytest.fixture(autouse=True)
+def _check_ttgir(_oracle):
+    jobs, accept = [], build.Job.accept
+
+    def record(job, compiled):
+        jobs.append(job)
+        accept(job, compiled)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build.Job, "accept", record)
+        yield
+    for job in jobs:
+        text = job.compiled.asm["ttgir"]
+        assert_fixed_point(text)
+        if _oracle:
+            assert_fixed_point(job.source)
+            assert not is_portable(text) or _oracle.compile(text, job.module.target)
