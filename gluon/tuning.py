@@ -13,6 +13,7 @@ from gluon.function import JITFunction
 from gluon_runtime import LaunchError, TensorDescriptor
 from gluon_runtime.arrays import library_of
 from gluon_runtime.devices import chosen_device, environment_choice
+from gluon_runtime.dispatch import untraced
 from gluon_runtime.operands import SIMPLE_TYPES, freeze
 
 if TYPE_CHECKING:
@@ -153,11 +154,14 @@ class Autotuner(Wrapper):
         named = self.named(args, kwargs)
         key = self.problem(named), chosen_device(), environment_choice(), _first_device(named.values())
         if key not in self.cache:
-            with self._lock:
-                if key not in self.cache:
-                    self.cache[key] = self._search(grid, args, kwargs).best()
+            untraced(self._tune)(key, grid, args, kwargs)
         self.best_config = self.cache[key]
         return self.apply(self.cache[key], grid, args, kwargs)
+
+    def _tune(self, key: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with self._lock:
+            if key not in self.cache:
+                self.cache[key] = self._search(grid, args, kwargs).best()
 
     def apply(self, config: Config, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The kernel's keywords under `config`, after its hook has run. A launch's own options prevail."""

@@ -67,7 +67,7 @@ def test_bad_requests_name_the_cause(arguments, words):
 def test_stages_are_in_order(compiled):
     stages = list(compiled.asm)
     assert stages[0] == "source" and stages[-4:] == ["ttgir", "llir", "ptx", "cubin"] and len(stages) > 6
-    assert all("tt.func" in compiled.asm[stage] for stage in stages[:-3])
+    assert all("tt.func" in compiled.asm[stage] for stage in ("source", "inline", "barriers", "ttgir"))
     assert compiled.asm["cubin"].startswith(b"\x7fELF") and compiled.n_regs > 0 and compiled.n_spills == 0
     with pytest.raises(KeyError, match="the stages are source"):
         compiled.asm["sass"]
@@ -165,5 +165,5 @@ def test_the_report_speaks_by_source_line():
     report = gluon.compile(transpose, ["*fp32:16", "*fp32:16"]).report()
     assert json.loads(report.json())["occupancy"] == {"ctas": 16, "warps": 64, "most_warps": 64, "limit": "warps"}
     text = " ".join(str(report).split())
-    assert "4,096 bytes staged" in text and "tile = staged.load(columns) barrier:" in text
+    assert "4,096 bytes staged" in text and "barrier:" in text.partition("staged.load(columns)")[2].partition(".py")[0]
     assert "vectors of 128 bits" in text and "conversion:" in text

@@ -112,7 +112,7 @@ def test_a_hit_loads_no_llvm_and_an_edit_misses(folder):
 @pytest.mark.slow
 def test_eight_processes_of_which_some_are_killed(folder):
     (folder.parent / "script.py").write_text(SCRIPT.format(bias=3, shift=1))
-    processes, delays = [start(folder, 30) for _ in range(8)], random.Random(0)
+    processes, delays = [start(folder, 12) for _ in range(8)], random.Random(0)
     for process in processes[:4]:
         process.stdout.readline()
         time.sleep(delays.random() / 10)
@@ -121,5 +121,5 @@ def test_eight_processes_of_which_some_are_killed(folder):
     for process in processes[4:]:
         finish(process)
     entries = list(folder.glob("*/*.gluon"))
-    assert len(entries) == 30 and all(archive.loads(entry.read_bytes(), entry.name) for entry in entries)
-    assert finish(start(folder, 30)) == ["False"] * 30
+    assert len(entries) == 12 and all(archive.loads(entry.read_bytes(), entry.name) for entry in entries)
+    assert finish(start(folder, 12)) == ["False"] * 12

@@ -212,6 +212,19 @@ assert all(hasattr(gluon, name) for name in gluon.__all__)
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
+@pytest.mark.slow
+def test_torch_compile_breaks_its_graph_at_a_launch():
+    torch = pytest.importorskip("torch")
+
+    def function(x):
+        y = x + 1
+        fresh_axpy[(1,)](y, y, y, 100)
+        return y * 3
+
+    fresh_axpy = fresh(axpy)
+    assert (torch.compile(function, backend="eager")(torch.ones(100)) == 12).all()
+
+
 def test_cpu_tensors_of_torch_and_jax():
     for library in (pytest.importorskip("torch"), pytest.importorskip("jax").numpy):
         x = library.arange(200, dtype=library.float32)

@@ -6,6 +6,7 @@ own, and are translated when a kernel of ours reads them. If it is not, stand-in
 
 from __future__ import annotations
 
+import builtins
 import importlib
 import importlib.util
 import sys
@@ -78,6 +79,8 @@ def install() -> None:
     else:
         triton = _find_triton()
     sys.meta_path.insert(0, _Finder(triton))
+    if triton is None:
+        _hide_stand_ins()
     for name in [name for name in sys.modules if name == GLUON or name.startswith(f"{GLUON}.")]:
         del sys.modules[name]
     if "triton" in sys.modules:
@@ -86,6 +89,19 @@ def install() -> None:
         adapt(sys.modules["triton"])
     if "triton.experimental" in sys.modules:
         importlib.import_module(GLUON)  # rebinds the attribute of its parent
+
+
+def _hide_stand_ins() -> None:
+    """A framework that can import `triton` takes it for a compiler, and torch then fails to load."""
+    plain_import = builtins.__import__
+
+    def guarded(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:
+        if not level and name.partition(".")[0] == "triton":
+            if (globals or {}).get("__name__", "").partition(".")[0] in ("torch", "jax"):
+                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        return plain_import(name, globals, locals, fromlist, level)
+
+    builtins.__import__ = guarded
 
 
 def _find_triton() -> ModuleSpec | None:

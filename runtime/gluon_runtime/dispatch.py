@@ -19,6 +19,7 @@ Whatever is new or wrong finds no entry and goes down the general path, which al
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -181,6 +182,16 @@ def _indented(lines: list[str]) -> str:
     return "".join(f" {line}\n" for line in lines)
 
 
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hides `function` from torch.compile, which would trace the whole compiler. Its graph breaks there instead."""
+
+    def call(*args: Any) -> Any:
+        disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
+        return (disable(function) if disable else function)(*args)
+
+    return call
+
+
 class Dispatcher:
     """Owns `entry(grid, *args, **kwargs)`, which falls back on `general(grid, args, kwargs)`.
 
@@ -192,7 +203,7 @@ class Dispatcher:
         self._lock = threading.Lock()
         self._blocks: dict[str, tuple[dict[Any, Any], Callable[..., Any], str]] = {}
         self._namespace: dict[str, Any] = {
-            "general": general,
+            "general": untraced(general),
             "context": context,
             "chosen_device": chosen_device,
             "environment_choice": environment_choice,

@@ -54,6 +54,19 @@ else:
     check(HIDE_TRITON + RUN_PORTED + missing, tmp_path)
 
 
+def test_frameworks_do_not_see_the_stand_in(tmp_path):
+    script = """
+import gluon.compat
+gluon.compat.install()
+import triton
+try:
+    exec("import triton", {"__name__": "torch.utils"})
+except ImportError:
+    print("done")
+"""
+    check(HIDE_TRITON + script, tmp_path)
+
+
 @needs_triton
 @pytest.mark.slow
 @pytest.mark.parametrize("before", ["", "import triton.experimental.gluon.language\n"], ids=["first", "late"])

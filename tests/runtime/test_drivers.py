@@ -20,7 +20,7 @@ def test_against_a_standin_driver(vendor):
         pytest.skip("needs gcc and the vendor's binding")
     files = sorted(map(str, Path(__file__).with_name("on_standin").glob("cases_*.py")))
     environment = {**os.environ, "STANDIN": vendor, "GLUON_DEVICE": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
 
