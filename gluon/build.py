@@ -31,6 +31,11 @@ class CompilationWarning(UserWarning):
     """The kernel is right, but slower than its author meant it to be."""
 
 
+def trimmed(error: CompilationError) -> CompilationError:
+    """The error without the compiler's own frames, which would bury the message. `verify` keeps them."""
+    return error if settings.current().verify else error.with_traceback(None)
+
+
 class Job:
     """A module that is ready for the passes."""
 
@@ -121,16 +126,25 @@ def compile(
     target = getattr(target, "target", target)
     if not isinstance(target, str | None):
         raise CompilationError(f"the target must be a name such as 'sm_90' or 'gfx942', not {target!r}")
-    with compiling:
-        if isinstance(kernel, str | os.PathLike):
-            if signature or constexprs:
-                raise CompilationError("a .ttgir file carries its own signature and constants")
-            return _file_job(Path(kernel), target, options).finish()
-        if not isinstance(kernel, JITFunction):
-            mend = "compile its .fn with one configuration" if hasattr(kernel, "fn") else "decorate it with @gluon.jit"
-            raise CompilationError(f"cannot compile {kernel!r}: it is neither a kernel nor a file's path", mend)
-        with located(kernel.definition):
-            return _function_job(kernel, signature, constexprs, target, options).finish()
+    try:
+        with compiling:
+            return _any_job(kernel, signature, constexprs, target, options).finish()
+    except CompilationError as error:
+        raise trimmed(error)  # noqa: B904
+
+
+def _any_job(kernel: Any, signature: Any, constexprs: Any, target: str | None, options: dict[str, Any]) -> Job:
+    if isinstance(kernel, str | os.PathLike):
+        if signature or constexprs:
+            raise CompilationError("a .ttgir file carries its own signature and constants")
+        return _file_job(Path(kernel), target, options)
+    if not isinstance(kernel, JITFunction):
+        mend = (
+            "compile its .kernel with one configuration" if hasattr(kernel, "kernel") else "decorate it with @gluon.jit"
+        )
+        raise CompilationError(f"cannot compile {kernel!r}: it is neither a kernel nor a file's path", mend)
+    with located(kernel.definition):
+        return _function_job(kernel, signature, constexprs, target, options)
 
 
 def _function_job(

@@ -154,12 +154,15 @@ class JITFunction(SourceFunction):
         self._compiled[request.key] = _Entry(job.finish(), _watch(job.globals_read))
 
     def _entry(self, request: Request) -> _Entry:
-        from gluon.build import compiling
+        from gluon.build import compiling, trimmed
 
         if not self._is_compiled(request):
-            with compiling:
-                if not self._is_compiled(request):
-                    self.finish(request, self.start(request))
+            try:
+                with compiling:
+                    if not self._is_compiled(request):
+                        self.finish(request, self.start(request))
+            except CompilationError as error:
+                raise trimmed(error)  # noqa: B904
         return self._compiled[request.key]
 
 

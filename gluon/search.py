@@ -157,7 +157,7 @@ class Search:
         folder = settings.current().cache_dir
         if folder is None or not self.policy.cache_results:
             return None
-        parts = [candidates[0].request.device.model, spell(self.tuner.problem(self.named))]
+        parts = [candidates[0].request.device.model, spell(self.tuner.key_for(self.named)[0])]
         parts += [f"{candidate.config} {candidate.job.key}" for candidate in candidates]
         return folder / "tuning" / f"{cache.make_key(*parts)}.json"
 

@@ -90,7 +90,7 @@ class Arguments:
             self._trees[name], call.plans[name] = self._take(name, value, rules[name])
 
     def _take(self, name: str, value: Any, rule: Rule) -> tuple[Any, Plan]:
-        if isinstance(value, tuple | list) and not rule.is_constexpr:
+        if isinstance(value, tuple) and not rule.is_constexpr:
             pairs = [self._take(f"{name}[{i}]", item, rule) for i, item in enumerate(value)]
             return same_kind(value, [tree for tree, _ in pairs]), [plan for _, plan in pairs]
         try:
@@ -107,7 +107,7 @@ class Arguments:
         if operand is None and self._mock and (dtype := _library_dtype(value)):
             return _Taken(ArrayView(0, dtype, (0,), (1,), HOST, NUMPY, None), rule), None
         if operand is None:
-            if not isinstance(value, str | DType | Layout) and not callable(value):
+            if not isinstance(value, DType | Layout) and not callable(value):
                 raise LaunchError(
                     f"a kernel cannot take a {type(value).__name__}. It takes arrays, numbers, tensor descriptors, "
                     "tuples of them, and constants for parameters that are annotated with gl.constexpr"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from gluon.core.errors import CompilationError
 from gluon.function import JITFunction
 from gluon_runtime import LaunchError, TensorDescriptor
-from gluon_runtime.arrays import library_of
+from gluon_runtime.arrays import LIBRARIES, library_of
 from gluon_runtime.devices import chosen_device, environment_choice
 from gluon_runtime.dispatch import untraced
 from gluon_runtime.operands import SIMPLE_TYPES, freeze
@@ -32,8 +32,10 @@ class Config:
     pre_hook: Callable[[dict[str, Any]], Any] | None = None
 
     def all_kwargs(self) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in ("num_warps", "num_stages", "num_ctas", "maxnreg")}
-        return {name: value for name, value in options.items() if value is not None} | self.kwargs
+        options = {"num_warps": self.num_warps, "num_stages": self.num_stages, "num_ctas": self.num_ctas}
+        if self.maxnreg is not None:
+            options["maxnreg"] = self.maxnreg
+        return options | self.kwargs
 
     def __hash__(self) -> int:
         return hash(freeze(sorted(self.all_kwargs().items())))
@@ -138,37 +140,40 @@ class Autotuner(Wrapper):
         self.configs_timings: dict[Config, float] = {}
         self.skipped: dict[Config, Exception] = {}
         self._chosen_names = {name for config in self.configs for name in config.kwargs}
+        options = Config({}, maxnreg=0).all_kwargs()
+        self._option_parameters = [(position, name) for position, name in enumerate(self.arg_names) if name in options]
         self._lock = threading.RLock()
 
-    def problem(self, named: dict[str, Any]) -> tuple[Any, ...]:
-        """What the best configuration is taken to depend on, besides the device: the keys, and all dtypes."""
-        parts = [_key_part(named.get(name)) for name in self.keys]
+    def key_for(self, named: dict[str, Any]) -> tuple[Any, Any]:
+        """What the best configuration is taken to depend on: the keys and all dtypes, and what decides the device."""
+        problem, place = [_key_part(named.get(name)) for name in self.keys], "cpu"
         for value in named.values():
             if type(value) not in SIMPLE_TYPES:
-                value = value.base if isinstance(value, TensorDescriptor) else value
-                if library_of(value):
-                    parts.append(getattr(value, "dtype", None))
-        return tuple(parts)
+                array = value.base if isinstance(value, TensorDescriptor) else value
+                if LIBRARIES.get(type(array)) or library_of(array):
+                    problem.append(getattr(array, "dtype", None))
+                    if type(place) is str:  # NumPy's "cpu" decides nothing
+                        place = getattr(array, "device", "cpu")
+        place = getattr(place, "id", place)  # CuPy's devices are not hashable
+        return tuple(problem), (place, chosen_device(), environment_choice())
 
     def complete(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        named = self.named(args, kwargs)
-        key = self.problem(named), chosen_device(), environment_choice(), _first_device(named.values())
-        if key not in self.cache:
-            untraced(self._tune)(key, grid, args, kwargs)
-        self.best_config = self.cache[key]
-        return self.apply(self.cache[key], grid, args, kwargs)
+        key = self.key_for(self.named(args, kwargs))
+        config = self.best_config = self.cache.get(key) or untraced(self._tune)(key, grid, args, kwargs)
+        return self.apply(config, grid, args, kwargs)
 
-    def _tune(self, key: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _tune(self, key: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
         with self._lock:
             if key not in self.cache:
                 self.cache[key] = self._search(grid, args, kwargs).best()
+            return self.cache[key]
 
     def apply(self, config: Config, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The kernel's keywords under `config`, after its hook has run. A launch's own options prevail."""
-        chosen = config.all_kwargs()
-        for name in self.arg_names[: len(args)]:
-            chosen.pop(name, None)
-        kwargs = chosen | kwargs
+        kwargs = config.all_kwargs() | kwargs
+        for position, name in self._option_parameters:
+            if position < len(args):
+                kwargs.pop(name, None)
         if config.pre_hook:
             config.pre_hook(self.named(args, kwargs))
         return self.complete_inner(grid, args, kwargs)
@@ -189,14 +194,6 @@ def _key_part(value: Any) -> Any:
     if type(value) in SIMPLE_TYPES:
         return value
     return tuple(value.shape) if isinstance(value, TensorDescriptor) or library_of(value) else freeze(value)
-
-
-def _first_device(values: Iterable[Any]) -> Any:
-    for value in values:
-        value = value.base if isinstance(value, TensorDescriptor) else value
-        if library_of(value) and (device := getattr(value, "device", "cpu")) != "cpu":
-            return getattr(device, "id", device)  # CuPy's devices are not hashable
-    return None
 
 
 def autotune(

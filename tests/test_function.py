@@ -96,7 +96,7 @@ def test_tuples_functions_and_none(x):
             value += gl.load(bias)
         gl.store(job.arrays[1], value)
 
-    job = namedtuple("Job", "arrays strides")([x, np.zeros(1, "float32")], (1, 6))
+    job = namedtuple("Job", "arrays strides")((x, np.zeros(1, "float32")), (1, 6))
     kernel[(1,)](job, negate, None)
     assert job.arrays[1][0] == -x[7]
     kernel[(1,)](job, negate, x[9:])
@@ -154,6 +154,8 @@ def test_descriptors_of_views():
         (lambda x: axpy[(1,)](x, x, x, 4, BLOK=4), "unknown keyword 'BLOK'"),
         (lambda x: axpy[(1,)](x, x, x, 4, BLOCK=x), "'BLOCK': it is a constexpr"),
         (lambda x: axpy[(1,)](x.astype("complex64"), x, x, 4), "'x': .*dtype complex64"),
+        (lambda x: axpy[(1,)]([1.0], x, x, 4), "'x': a kernel cannot take a list"),
+        (lambda x: axpy[(1,)](x, x, x, "4"), "'n': a kernel cannot take a str"),
         (lambda x: axpy[(1,)]({}, x, x, 4), "'x': a kernel cannot take a dict"),
         (lambda x: axpy[(1,)](x, x, x, 2**64), "'n': .* 64 bits"),
         (lambda x: axpy[4](x, x, x, 4), r"grid .* write \(4,\)"),

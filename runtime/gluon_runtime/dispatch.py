@@ -30,7 +30,7 @@ from gluon_runtime.descriptor import TensorDescriptor
 from gluon_runtime.devices import Device, Executable, chosen_device, environment_choice
 from gluon_runtime.elements import integer_type
 from gluon_runtime.errors import LaunchError
-from gluon_runtime.operands import SIMPLE_TYPES, freeze, stream_handle
+from gluon_runtime.operands import SIMPLE_TYPES, as_operand, freeze, stream_handle
 
 _MAX_BLOCKS = 32
 _MAX_ENTRIES = 4096  # in one block's table
@@ -124,6 +124,9 @@ class _Block:
 
     def _add_leaf(self, variable: str, value: Any, mask: int) -> str:
         """Extends the key, and gives the source of the launcher's value."""
+        if type(value) not in (int, float, bool) and type(number := as_operand(value)) in (int, float, bool):
+            self.steps.append(f"{variable}_plain = {type(number).__name__}({variable})")  # a NumPy scalar, say
+            variable, value = f"{variable}_plain", number
         if type(value) in (float, bool):
             return variable
         if type(value) is int:

@@ -45,7 +45,11 @@ def test_both_paths_pick_the_same_kernel_and_send_the_same_bytes(driver, gpu, ge
     kernel, choose = fresh(put), random.Random(0).choice
     whole = gpu.empty(8, "int64")
     outs = [whole, shifted(whole, 8), shifted(whole, 16), gpu.empty(8, "float32")]
-    calls = [(choose(outs), choose([0, 1, 2, 16, -16, 2**31, 2**31 + 1, 2**63, 1.0, True])) for _ in range(300)]
+    numpy_scalars = [np.int64(1), np.int64(32), np.float64(0.5), np.bool_(False)]
+    calls = [
+        (choose(outs), choose([0, 1, 2, 16, -16, 2**31, 2**31 + 1, 2**63, 1.0, True, *numpy_scalars]))
+        for _ in range(300)
+    ]
     for out, value in calls:
         want = kernel.warmup(out, value)
         expect(driver, want)
@@ -55,7 +59,7 @@ def test_both_paths_pick_the_same_kernel_and_send_the_same_bytes(driver, gpu, ge
             {"i1": "?", "i32": "i", "i64": "q", "u64": "Q", "fp32": "f"}[p.dtype] for p in want.metadata.params[1:]
         ]
         assert sent == struct.pack("Q", out.address) and rest == [struct.pack(code, value) for code in codes]
-    assert len(general) - len(calls) <= 2 * 3 * 8  # spellings of the call, kinds of array, kinds of value
+    assert len(general) - len(calls) <= 2 * 3 * 12  # spellings of the call, kinds of array, kinds of value
 
 
 def test_constexprs_options_tuples_and_defaults_are_in_the_key(driver, gpu, general):
@@ -64,12 +68,12 @@ def test_constexprs_options_tuples_and_defaults_are_in_the_key(driver, gpu, gene
         gl.store(pair[0], pair[1][0] + K[0] + last)
 
     x = gpu.empty(1, "float32")
-    calls = [(((x, [n]), k), options) for n in (1, 5) for k in ([0.0], [-0.0]) for options in ({}, {"num_warps": 2})]
+    calls = [(((x, (n,)), k), options) for n in (1, 5) for k in ([0.0], [-0.0]) for options in ({}, {"num_warps": 2})]
     first = [kernel[(1,)](*args, **options) for args, options in calls]
     assert len(set(first)) == len(general) == 8
     assert [kernel[(1,)](*args, **options) for args, options in calls] == first and len(general) == 8
     expect(driver, first[-1])
-    kernel[lambda args: (args["last"], args["pair"][1][0])]((x, [9]), [-0.0], num_warps=2)
+    kernel[lambda args: (args["last"], args["pair"][1][0])]((x, (9,)), [-0.0], num_warps=2)
     assert driver.launches[-1].grid == (7, 9, 1) and driver.launches[-1].params[1:] == [b"\x09\0\0\0", b"\x07\0\0\0"]
 
 
