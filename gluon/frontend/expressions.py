@@ -60,7 +60,7 @@ class Expressions(Frame):
         items: list[Any] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
-                items += self.unrolled(self.evaluate(node.value), node)
+                items.extend(self.unrolled(self.evaluate(node.value), node))
             else:
                 items.append(self.evaluate(node))
         return items

@@ -76,7 +76,8 @@ class Generator(Context):
         try:
             yield
         except CompilationError as error:
-            raise error.at(_python_frames(error, self.builder.location)).with_traceback(None) from None
+            error.location = _without_repeats(error.location or _python_frames(error, self.builder.location))
+            raise error.with_traceback(None) from None
         except RecursionError as error:
             cause = "the recursion or nesting here exceeds Python's limit"
             raise CompilationError(cause, location=_python_frames(error, self.builder.location)) from None
@@ -92,9 +93,9 @@ class Generator(Context):
             if isinstance(arg.type, DescriptorType):
                 self.builder.site.target.require("descriptors", f"the tensor descriptor `{arg.name}`")
 
-    def count_step(self) -> None:
+    def count_step(self, foreseen: int = 0) -> None:
         self.work += 1
-        if self.work > limits.MAX_WORK:
+        if self.work + foreseen > limits.MAX_WORK:
             raise CompilationError(
                 f"after unrolling and inlining, the kernel exceeds the limit of {limits.MAX_WORK} operations",
                 "use range rather than static_range for long loops, and check that recursion ends soon",
@@ -203,6 +204,14 @@ def _bind(fn: SourceFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         raise CompilationError(f"wrong arguments for {fn.name}({parameters}): {error}") from None
     bound.apply_defaults()
     return {name: unwrap(value) for name, value in bound.arguments.items()}
+
+
+def _without_repeats(location: Location) -> Location:
+    """Recursion would quote the same call a hundred times."""
+    *inner, location = dict.fromkeys(link._replace(caller=None) for link in location.chain())
+    for link in reversed(inner):
+        location = link._replace(caller=location)
+    return location
 
 
 def _python_frames(error: BaseException, location: Location) -> Location:

@@ -38,6 +38,27 @@ class Cells(Mapping[str, Any]):
         return len(self.cells)
 
 
+class Contents(Mapping[str, Any]):
+    """Tells whether a list, a dict or a set still holds what it did, under the key "unchanged"."""
+
+    def __init__(self, container: Any) -> None:
+        self.live, self.copy = container, container.copy()
+
+    def __getitem__(self, name: str) -> bool:
+        if name != "unchanged":
+            raise KeyError(name)
+        try:
+            return bool(self.live == self.copy)
+        except (ValueError, RuntimeError):  # an array took another's place
+            return False
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["unchanged"])
+
+    def __len__(self) -> int:
+        return 1
+
+
 def is_library(module: str | None) -> bool:
     """Whether a module is ours or Python's, and so never changes under a running program."""
     root = (module or "").partition(".")[0]
@@ -101,16 +122,25 @@ class Outside:
         self._read: dict[tuple[int, str], tuple[Mapping[str, Any], str, Any]] = {}
         self._watched: set[Any] = set()
         self._cells: dict[Any, Cells] = {}
+        self._containers: dict[int, Any] = {}
 
     @property
     def read(self) -> list[tuple[Mapping[str, Any], str, Any]]:
-        return list(self._read.values())
+        return [*self._read.values(), *((Contents(each), "unchanged", True) for each in self._containers.values())]
 
     def _note(self, owner: Any, namespace: Mapping[str, Any], name: str) -> Any:
         value = namespace.get(name, MISSING)
         if value is not MISSING and not (isinstance(value, ModuleType) and is_library(value.__name__)):
             self._read[id(owner), name] = namespace, name, value
+            self._note_contents(value)
         return value
+
+    def _note_contents(self, value: Any) -> None:
+        value = value.value if type(value) is constexpr else value
+        if type(value) in (list, dict, set) and id(value) not in self._containers:
+            self._containers[id(value)] = value
+            for item in value.values() if type(value) is dict else value:
+                self._note_contents(item)
 
     def _captured(self, fn: Any, name: str) -> Any:
         cells = self._cells.get(fn) or self._cells.setdefault(fn, Cells(fn))
@@ -147,7 +177,7 @@ class Outside:
                 "gluon."
             ):
                 self._note(owner, vars(owner), name)
-        elif not is_library(cls.__module__):
+        elif not is_library(cls.__module__) and not isinstance(owner, tuple):
             if home := next((base for base in cls.__mro__ if name in vars(base)), None):
                 self.watch(getattr(self._note(home, vars(home), name), "fget", None))
 

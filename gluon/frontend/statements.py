@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from gluon.core.errors import CompilationError
 from gluon.frontend.expressions import Expressions
 from gluon.frontend.frames import Unavailable, Variable, Variables, unsupported
+from gluon.frontend.limits import MAX_WORK
 from gluon.frontend.loops import Bounds, Carried
 from gluon.frontend.merging import Branch, join_branches
 from gluon.ir import ops
@@ -106,9 +107,8 @@ class Statements(Expressions):
     def _assign(self, node: ast.Assign) -> None:
         value = self.evaluate(node.value)
         self.at(node)
-        value = casts.at_run_time(value)
-        for target in node.targets:
-            self._store(target, value, node)
+        for target in node.targets:  # the annotation of a field decides whether a constant stays one
+            self._store(target, value if isinstance(target, ast.Attribute) else casts.at_run_time(value), node)
 
     def _augmented_assign(self, node: ast.AugAssign) -> None:
         left, right = self.evaluate(node.target), self.evaluate(node.value)
@@ -130,7 +130,7 @@ class Statements(Expressions):
                 "give the new value a name of its own",
             )
         self._name(value, node.target.id)
-        self.variables[node.target.id] = Variable(known_value(value), node, self.regions)
+        self.variables[node.target.id] = Variable(_constants(value), node, self.regions)
 
     def _declares_constexpr(self, annotation: ast.expr) -> bool:
         if isinstance(annotation, ast.Name):  # it may be an alias; and a local annotation captures nothing
@@ -169,9 +169,7 @@ class Statements(Expressions):
         owner = self.evaluate(target.value)
         if self.fn.name != "__init__" or not isinstance(owner, Aggregate) or self.regions or self._open:
             raise unsupported("assignment to an attribute", "values are immutable: make a new aggregate instead")
-        # A constant that the assignment made a scalar may be meant for a constexpr field.
-        constant = means_constexpr(owner._annotations.get(target.attr))
-        setattr(owner, target.attr, _constants(value) if constant else value)
+        setattr(owner, target.attr, value)
 
     def _name(self, value: Any, name: str) -> None:
         """Names a value for messages. A buffer takes the name that the outermost function gives it."""
@@ -245,15 +243,18 @@ class Statements(Expressions):
         carried.finish(self.builder(ops.for_, *bounds.handles, carried.handles, regions=[block]))
 
     def _unrolled_for(self, node: ast.For, items: Sequence[Any]) -> None:
-        known = set(self.variables)
+        known, start = set(self.variables), self.generator.work
         with self.generator.unrolling_by(len(items)):
-            for item in items:
+            for done, item in enumerate(items):
+                if (spent := self.generator.work - start) > MAX_WORK // 8 and done > 3:  # enough to judge the rest by
+                    self.at(node)
+                    self.generator.count_step(foreseen=spent // done * (len(items) - done))
+                self.bind_counter(node.target, item, node)
+                self._execute(node.body)
                 # Each iteration may declare the body's constexprs anew.
                 for name in self.variables.keys() - known:
                     if self.variables[name].constexpr_at is not None:
                         self.variables[name] = self.variables[name]._replace(constexpr_at=None)
-                self.bind_counter(node.target, item, node)
-                self._execute(node.body)
                 if self._returned:
                     break
 
@@ -299,7 +300,11 @@ class Statements(Expressions):
 
 
 def _constants(value: Any) -> Any:
-    return same_kind(value, map(_constants, value)) if isinstance(value, tuple) else known_value(value)
+    """Undoes `at_run_time`, so that a constexpr can take what a kernel function returns."""
+    if isinstance(value, tuple):
+        return same_kind(value, map(_constants, value))
+    number = known_value(value)
+    return number if number is not value and casts.natural_dtype(number) is value.dtype else value
 
 
 _VISITORS: dict[type, Callable[[Statements, Any], None]] = {

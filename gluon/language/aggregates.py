@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from gluon.core.errors import CompilationError
 from gluon.language.casts import to_tensor
-from gluon.language.constants import means_constexpr, translated, unwrap
+from gluon.language.constants import constexpr, means_constexpr, translated, unwrap
 from gluon.language.context import active
 from gluon.language.source import SourceFunction
 from gluon.language.values import base_value, describe, handles, tensor
@@ -18,11 +18,12 @@ class Aggregate(base_value):
     _annotations: ClassVar[dict[str, Any]]
 
     def _parts(self) -> Sequence[Any]:
-        return [getattr(self, name, None) for name in self._annotations]
+        return [unwrap(getattr(self, name, None)) for name in self._annotations]
 
     def _with_parts(self, parts: Sequence[Any]) -> Any:
         copy = object.__new__(type(self))
-        vars(copy).update(zip(self._annotations, parts))
+        for (name, hint), part in zip(self._annotations.items(), parts):
+            vars(copy)[name] = constexpr(part) if means_constexpr(hint) else part
         return copy
 
     def _describe(self) -> str:
@@ -43,7 +44,7 @@ def _checked(what: str, hint: Any, value: Any) -> Any:
     if means_constexpr(hint):
         if handles(value):
             raise CompilationError(f"{what} is a constexpr, but it is given {describe(value)}")
-        return value
+        return constexpr(value)  # Python methods may ask for its `.value`
     if isinstance(hint, str) and hint.rpartition(".")[2] == "tensor":
         hint = tensor
     if hint is tensor and isinstance(value, (int, float)):

@@ -224,9 +224,8 @@ _define("matmul", _unsupported("@", "use gl.dot_fma, or the target's MMA such as
 @method
 def __neg__(self: tensor) -> tensor:
     dtype = promoted(self.dtype, self.dtype)
-    if dtype.is_fp8():
-        return mul(self, -1.0)
-    return elementwise(ops.negf, dtype, self) if dtype.is_floating() else sub(False, self, dtype.is_int_signed())
+    # Triton cannot lower negf on tensors. LLVM turns this into the same instruction.
+    return sub(-0.0 if dtype.is_floating() else False, self, dtype.is_int_signed())
 
 
 @method

@@ -79,8 +79,10 @@ class Tuple(tuple[Any, ...]):
     def __add__(self, other: Any) -> Tuple:
         return Tuple((*self, *other)) if isinstance(other, (list, tuple)) else NotImplemented
 
-    def __radd__(self, other: Any) -> Tuple:
-        return Tuple((*other, *self)) if isinstance(other, (list, tuple)) else NotImplemented
+    def __radd__(self, other: Any) -> Any:
+        if isinstance(other, list):  # in a constexpr function, which may go on to change it
+            return [*other, *self]
+        return Tuple((*other, *self)) if isinstance(other, tuple) else NotImplemented
 
     def __eq__(self, other: object) -> bool:
         return tuple.__eq__(self, tuple(other) if isinstance(other, list) else other)
@@ -93,9 +95,10 @@ class Tuple(tuple[Any, ...]):
     def __repr__(self) -> str:
         return repr(list(self))
 
-    @property
-    def values(self) -> list[Any]:
+    def copy(self) -> list[Any]:
         return list(self)
+
+    values = property(copy)
 
 
 def same_kind(sequence: Any, items: Iterable[Any]) -> Any:

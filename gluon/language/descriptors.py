@@ -97,6 +97,12 @@ def make_tensor_descriptor(
     last = known_value(strides[-1]) if strides else 1
     if isinstance(last, tensor) or last != 1:
         raise CompilationError(f"the last stride of a tensor descriptor must be the constant 1, not {describe(last)}")
+    for stride in map(known_value, strides[:-1]):
+        if isinstance(stride, int) and stride * dtype.itemsize % 16:
+            raise CompilationError(
+                f"the strides of a tensor descriptor must be multiples of 16 bytes, but {stride} elements of {dtype} "
+                f"take {stride * dtype.itemsize}"
+            )
     extents = [casts.index(casts.convert(x, int32) if _is_wide(x) else x, "an extent") for x in shape]
     steps = [casts.index(x, "a stride", int64) for x in strides]
     result = DescriptorType(dtype, expect.integers(block_shape, "the block shape"), expect.shared_layout(layout))

@@ -214,17 +214,22 @@ def kept_apart(x, n, SCALE: gl.constexpr):
     return x * SCALE + gl.sum(x), n + 1
 
 
+@gluon.jit(noinline=True)
+def scaled(n, SCALE: gl.constexpr):
+    return n * SCALE
+
+
 @gluon.jit
 def calls(x, n):
     y, m = kept_apart(x, n, 2)
-    return *kept_apart(y, m, 2), kept_apart(y, -m, 3)[0]
+    return *kept_apart(y, m, 2), kept_apart(y, -m, 3)[0], scaled(n, 2) + scaled(m, 2) + scaled(m, 3)
 
 
 def test_noinline_functions_are_built_once_for_each_signature():
     x = random("int32")
     y = x * 2 + x.sum(dtype="int32")
-    compiled = check(calls, [x, np.int32(4)], [y * 2 + y.sum(dtype="int32"), np.int32(6), y])
-    assert compiled.asm["ttgir"].count("tt.func private") == 2
+    compiled = check(calls, [x, np.int32(4)], [y * 2 + y.sum(dtype="int32"), np.int32(6), y, np.int32(33)])
+    assert compiled.asm["ttgir"].count("tt.func private") == 2  # those on tensors are inlined after all
 
 
 @gluon.jit

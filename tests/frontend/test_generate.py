@@ -108,12 +108,13 @@ config = types.ModuleType("config")
 config.direct = config.hidden = 1
 OWN, CALLEES, UNUSED = gl.constexpr(1), gl.constexpr(2), gl.constexpr(3)
 DEEP = 4
+TABLE = {"sizes": [1, 2]}
 
 class Sizes:
     rows = 8
 
 def plain():
-    return DEEP + config.hidden
+    return DEEP + config.hidden + TABLE["sizes"][0]
 
 @gluon.constexpr_function
 def computed():
@@ -133,9 +134,10 @@ def f(p):
 """
 
 
-@pytest.mark.parametrize(
-    "edit", ["OWN", "CALLEES", "DEEP", "plain", "computed", "config.direct", "config.hidden", "Sizes.rows", "Box.get"]
-)
+EDITED = "OWN CALLEES DEEP plain computed config.direct config.hidden Sizes.rows Box.get TABLE['sizes'][0]"
+
+
+@pytest.mark.parametrize("edit", EDITED.split())
 def test_everything_that_shapes_the_code_is_watched(tmp_path, edit):
     module = load_source(tmp_path, HEAD + WATCHED)
     generated = build(module.f)

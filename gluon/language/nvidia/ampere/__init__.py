@@ -16,7 +16,7 @@ __all__ = ["async_copy", "mbarrier", "mma_v2"]
 
 
 def mma_v2(a: tensor, b: tensor, acc: tensor, input_precision: str | None = None) -> tensor:
-    """`a @ b + acc` on tensor cores, from registers. fp32 operands are rounded toward zero to tf32."""
+    """`a @ b + acc` on tensor cores, from registers. fp32 operands are cut to tf32, or split by "tf32x3"."""
     current().builder.site.target.require("mma_v2", "mma_v2")
     a, b, acc = matmul_operands("mma_v2", a, b, acc)
     layout = acc.handle.type.layout
@@ -25,8 +25,24 @@ def mma_v2(a: tensor, b: tensor, acc: tensor, input_precision: str | None = None
             f"the accumulator of mma_v2 needs an NVMMADistributedLayout of version [2, 0], not {layout}"
         )
     precision = expect.string(input_precision or "tf32", "`input_precision`").lower()
-    if a.dtype is float32 and precision != "tf32":
+    if a.dtype is float32 and precision not in ("tf32", "tf32x3"):
         raise CompilationError(
-            f'tensor cores multiply fp32 with input_precision="tf32" only, not {precision!r}', "gl.dot_fma is exact"
+            f'tensor cores multiply fp32 with the input_precision "tf32" or "tf32x3", not {precision!r}',
+            "gl.dot_fma is exact",
         )
-    return tensor(emit(ops.dot, a.handle, b.handle, acc.handle, input_precision=precision), acc.dtype)
+    result = emit(ops.dot, a.handle, b.handle, acc.handle, input_precision=precision)
+    _check_fills_instruction(a)
+    return tensor(result, acc.dtype)
+
+
+def _check_fills_instruction(a: tensor) -> None:
+    bits, k, k_width = a.dtype.primitive_bitwidth, a.shape[-1], a.handle.type.layout.k_width
+    if k_width * bits < 32:
+        raise CompilationError(
+            f"k_width={k_width} is too small for {a.dtype}: the instruction takes operands in 32-bit registers",
+            f"use k_width={32 // bits}, or a multiple",
+        )
+    if k * bits < 256:
+        raise CompilationError(
+            f"the K dimension must be at least {256 // bits}, the instruction's shape for {a.dtype}, but it is {k}"
+        )
