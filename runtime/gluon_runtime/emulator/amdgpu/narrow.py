@@ -84,7 +84,7 @@ def _insert(d: Decoder, old: Value, new: Value, place: int) -> Value:
 
 @amdgcn("cvt.*")
 def _convert(d: Decoder, call: Call) -> Value:
-    """The names are `cvt[.scalef32][.pk<count>].<to>.<from>`. Last come the immediates that pick a part of a register."""
+    """The names are `cvt[.scalef32][.pk<count>].<to>.<from>`. The last operands pick a part of a register."""
     *prefixes, target, source = call.suffix.split(".")
     scaled = prefixes[:1] == ["scalef32"]
     packing = prefixes[scaled:] or ["pk1"]

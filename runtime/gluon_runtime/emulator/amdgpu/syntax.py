@@ -114,12 +114,14 @@ class Function:
     @cached_property
     def blocks(self) -> dict[str, list[Line]]:
         """By label, the entry first."""
-        number, header = self.header
+        first, header = self.header
         # An entry without a label takes the number after those of the parameters.
         label = f"%{len(_UNNAMED_PARAMETER.findall(header, header.index('@')))}"
         blocks: dict[str, list[Line]] = {}
         lines: list[Line] = []
-        for number, text in enumerate(self.body, number + 1):
+        for number, text in enumerate(self.body, first + 1):
+            if text.lstrip()[:1] in ("", ";"):
+                continue
             if text.startswith(("    ", "  ]")):
                 if "#dbg_" not in text:  # the cases of a switch
                     lines[-1] = lines[-1][0], lines[-1][1] + text

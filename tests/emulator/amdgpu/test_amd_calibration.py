@@ -1,0 +1,22 @@
+"""The emulator has to get NumPy's answer from the IR that Triton emits, which is known to work on hardware."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cases", sorted(path.name for path in (HERE / "calibration").glob("*.py")))
+def test_tritons_code(cases, tmp_path):
+    pytest.importorskip("triton")
+    paths = os.pathsep.join(map(str, (HERE.parents[1], HERE.parents[2] / "runtime")))
+    environment = {"TRITON_CACHE_DIR": str(tmp_path)} | os.environ | {"PYTHONPATH": paths}
+    options = ["-q", "--tb=short", "--noconftest", "-p", "support.amd_triton", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-m", "pytest", *options, str(HERE / "calibration" / cases)]
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert finished.returncode == 0, finished.stdout[-6000:] + finished.stderr[-2000:]
