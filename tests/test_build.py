@@ -10,6 +10,7 @@ import pytest
 
 import gluon
 import gluon.language as gl
+from gluon.backends import find_backend
 from support.launch_kernels import axpy, describe, double_tiles, fresh
 
 SIGNATURE = {"x": "*fp32:16", "y": "*fp32:16", "out": "*fp32:16", "n": "i32", "a": "fp32"}
@@ -62,6 +63,24 @@ def test_descriptor_spellings():
 def test_bad_requests_name_the_cause(arguments, words):
     with pytest.raises(gluon.CompilationError, match=words):
         gluon.compile(axpy, **arguments)
+
+
+def test_the_2_gib_range_is_part_of_the_code_on_amd(x):
+    huge = np.zeros(1 << 29, "float32")  # never touched, so it takes no memory
+    with gluon.device("emu:gfx942"):
+        near, far = (axpy.warmup(array, array, array, 200, LANES=64) for array in (x, huge[:200]))
+        with pytest.raises(gluon.LaunchError, match="under 2 GiB"):
+            near[(1,)](huge[:200], x, x, 200)
+    for kernel, pointer in [(near, "*fp32:16:2gb"), (far, "*fp32:16")]:
+        assert kernel.hash == gluon.compile(axpy, [pointer] * 3 + ["i32"], target="gfx942", LANES=64).hash
+    assert near.hash != far.hash
+
+
+@pytest.mark.parametrize("first", ["sm_90", "gfx942"])
+def test_every_target_has_an_emulated_device(first):
+    backend = find_backend(first)
+    for name, target in backend.targets.items():
+        assert gluon.device(f"emu:{name}").warp_size == target.warp_size
 
 
 def test_stages_are_in_order(compiled):

@@ -80,14 +80,6 @@ def thread_index() -> Type:
     return int32
 
 
-@op("rocdl.s.setprio", syntax="$priority attr-dict")
-def set_priority(*, priority: int) -> None: ...
-
-
-@op("rocdl.sched.barrier", syntax="$mask attr-dict")
-def schedule_barrier(*, mask: int) -> None: ...
-
-
 @op("rocdl.s.barrier", syntax="attr-dict")
 def bare_barrier() -> None:
     """Meets without waiting for memory."""
@@ -99,7 +91,7 @@ def _full_barrier(b: Builder, op: Op) -> list[Value]:
     return []
 
 
-@translates(cond_barrier, set_priority, schedule_barrier)
+@translates(cond_barrier)
 def _drop(b: Builder, op: Op) -> list[Value]:
-    """These steer the schedule, and change no result."""
+    """It steers the schedule, and changes no result."""
     return []

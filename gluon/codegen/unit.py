@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from gluon.codegen.function import quoted
 from gluon.codegen.values import GLOBAL, Reg
 from gluon.core.location import Location
+from gluon.ir import ops
 from gluon.ir.backend import Options, Target
-from gluon.ir.nodes import Module, Op
+from gluon.ir.nodes import Module, Op, Value
 from gluon.ir.types import SharedType
 from gluon_runtime.program import Buffer, DebugTable, Frame, Site
 
@@ -95,10 +96,18 @@ class Unit:
         for parameter, value in zip(op.kind.owners(op.segments), op.operands):
             if isinstance(value.type, SharedType):
                 roles.setdefault(_ROLES.get(parameter.name, "data"), []).extend(self.plan.shared.roots(value))
+            elif loaded := self._loaded_from(value):
+                roles.setdefault("data", []).extend(loaded)
         if own is not None:
             allocates = op.results and isinstance(op.result.type, SharedType)
             roles.setdefault("data" if allocates else "scratch", []).append(own)
         return tuple((role, tuple(self._buffer_numbers[id(b)] for b in found)) for role, found in roles.items())
+
+    def _loaded_from(self, value: Value) -> tuple[Any, ...]:
+        """LLVM gives a narrow load the location of the operation that packs its value, so that site must allow it."""
+        while value.op is not None and value.op.kind.pure and len(value.op.operands) == 1:
+            value = value.op.operands[0]
+        return self.plan.shared.roots(value.op.operands[0]) if value.op and value.op.kind is ops.local_load else ()
 
     def debug_table(self) -> DebugTable:
         buffers = tuple(Buffer(b.name, b.offset, b.size, _frame(b.location)) for b in self.plan.shared.buffers)

@@ -29,6 +29,7 @@ def _install_with_heirs() -> None:
 
 def run_script(script: Path, arguments: Sequence[str]) -> None:
     _install_with_heirs()
+    script = script.absolute()  # kernels' sources must stay readable after a change of folder
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:

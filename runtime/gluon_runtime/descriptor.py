@@ -111,7 +111,7 @@ class TensorDescriptor:
     def _check(self, base: ArrayView, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
         block_shape = _integers(self.block_shape, "block shape")
         geometry = base.address % self.alignment, shape, strides, str(self.padding)
-        _check_fields(type(self), base.dtype, geometry, block_shape, type(self.layout))
+        _check_fields((type(self), type(self.layout)), base.dtype, geometry, block_shape)
         return block_shape
 
 
@@ -123,7 +123,8 @@ def _integers(values: Any, what: str) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _check_fields(kind: Any, dtype: str, geometry: Any, block_shape: tuple[int, ...], layout: type) -> None:
+def _check_fields(classes: tuple[Any, Any], dtype: str, geometry: Any, block_shape: tuple[int, ...]) -> None:
+    kind, layout = classes
     if not issubclass(layout, kind.layout_kinds):
         wanted = " or ".join(layout_kind.__name__ for layout_kind in kind.layout_kinds)
         raise LaunchError(f"this tensor descriptor's layout must be of type {wanted}, not {layout.__name__}")

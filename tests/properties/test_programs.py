@@ -3,6 +3,7 @@
 They test the passes most of all: the emulator reports any barrier that is missing and any buffer that is reused early.
 """
 
+import contextlib
 import importlib.util
 import random
 import tempfile
@@ -10,10 +11,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from hypothesis import note
 from hypothesis import strategies as st
 
-from support.properties import UNSIGNED, layouts, noise, seeded
+from support.properties import TARGET, UNSIGNED, layouts, noise, seeded
 
 SIZE = 256
 TILES, SCALARS = "abc", "ijk"
@@ -104,6 +106,17 @@ class Writer:
         )
 
 
+class SplitWriter(Writer):
+    """Gives statements to random agents. The buffers of the head are only read, since all agents may see them."""
+
+    def statement(self, depth):
+        rng, lines = self.rng, super().statement(depth)
+        if len(lines) == 1 and (".store(" in lines[0] or lines[0].startswith("p, q")):
+            lines = [f"{rng.choice(SCALARS)} += gl.load(x + ({rng.choice(SCALARS)} & 7)).to(n.dtype) & 3"]
+        agent = rng.choice([None, None, "compute", "first", "second"])
+        return [f"with gl.agent({agent!r}):", *("    " + line for line in lines)] if agent else lines
+
+
 class Number(np.ndarray):
     """Divides as a kernel does, and stays an array where NumPy would give a scalar."""
 
@@ -147,6 +160,8 @@ def reference(text, x, n):
     language = SimpleNamespace(
         constexpr=None,
         static_range=range,
+        pipeline=lambda stages: None,
+        agent=contextlib.nullcontext,
         arange=lambda start, end, layout: number(range(start, end), "int32"),
         load=lambda at, mask=True, other=0: number(np.where(mask, memory[at], other), x.dtype),
         store=memory.__setitem__,
@@ -161,9 +176,7 @@ def reference(text, x, n):
     return memory[len(x) :]
 
 
-@seeded
-def test_random_kernel(draw):
-    text = HEAD + "\n".join(Writer(draw(st.integers(0, 1 << 30))).block(0, 8)) + TAIL
+def check(draw, text):
     note(text)
     held = [draw(layouts([SIZE])) for _ in range(2)]
     x = noise(2 * SIZE, draw(UNSIGNED))
@@ -176,3 +189,15 @@ def test_random_kernel(draw):
             out = np.zeros(3 * SIZE, x.dtype)
             module.kernel[(1,)](x, out, n, *held)
             np.testing.assert_array_equal(out, reference(text, x, n))
+
+
+@seeded
+def test_random_kernel(draw):
+    check(draw, HEAD + "\n".join(Writer(draw(st.integers(0, 1 << 30))).block(0, 8)) + TAIL)
+
+
+@pytest.mark.skipif(not TARGET.startswith("sm_"), reason="agents need mbarriers")
+@seeded
+def test_random_kernel_split_between_agents(draw):
+    lines = [f"    gl.pipeline({draw(st.integers(1, 4))})", *SplitWriter(draw(st.integers(0, 1 << 30))).block(0, 6)]
+    check(draw, HEAD + "\n".join(lines) + TAIL)

@@ -21,6 +21,10 @@ class _Dtype(str):
     def is_floating_point(self):
         return "float" in self
 
+    @property
+    def itemsize(self):
+        return np.dtype(str(self)).itemsize
+
 
 class Tensor:
     """A NumPy array, dressed as Triton expects a tensor to be."""

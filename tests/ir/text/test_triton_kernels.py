@@ -4,10 +4,10 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from support.triton_oracle import Oracle
-from support.ttgir import assert_fixed_point
 
 import gluon
+from support.triton_oracle import Oracle
+from support.ttgir import assert_fixed_point
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")]
 every_target = pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])

@@ -1,6 +1,7 @@
 """Real kernels on the stand-in drivers: the generated fast path must decide as the general path does."""
 
 import random
+import re
 import struct
 
 import numpy as np
@@ -102,6 +103,27 @@ def test_descriptors_are_encoded_once(driver, cuda, general):
         kernel[(2, 2)](describe(x), describe(x))
     assert len(general) == 1 and len(driver.called("cuTensorMapEncodeTiled")) <= 4
     assert kernel[(1, 1)](describe(x, (64, 64)), describe(x, (64, 64))).metadata.params[0].tile.box == (64, 64)
+
+
+def test_argument_bytes_match_the_code_objects_metadata(driver, gpu):
+    if gpu.kind != "hip":
+        pytest.skip("is about HIP")
+
+    @gluon.jit
+    def kernel(flag, out, small: gl.int8, wide, half: gl.float16, n, exact: gl.float64):
+        gl.store(out, flag + small + wide + half + n + exact)
+
+    out = gpu.empty(1, "float64")
+    args = True, out, -3, 1 << 40, 1.5, 7, 0.1
+    compiled = kernel.warmup(*args)
+    entries = re.findall(r"\.offset: +(\d+)\s+\.size: +(\d+)\s+\.value_kind: +(\w+)", compiled.asm["amdgcn"])
+    declared = [(int(offset), int(size)) for offset, size, kind in entries if not kind.startswith("hidden")]
+    driver.sizes[compiled.name] = [size for _, size in declared]
+    want = struct.pack("?Qbqeid", True, out.address, *args[2:])
+    for _ in range(2):
+        kernel[(1,)](*args)
+        assert driver.launches[-1].params == [want[offset : offset + size] for offset, size in declared]
+    assert len(declared) == len(args) and driver.called("hipModuleLoadData")
 
 
 def test_tuning_times_copies(driver, gpu):

@@ -30,7 +30,7 @@ class Unit:
 
     name: str  # "a TMA store"; empty for the warps themselves
     advice: str  # how to wait for it
-    own_path: bool = False  # it reaches memory through another proxy than loads and stores do
+    own_path: bool = False  # what it writes needs no proxy fence, as it does not take the path of plain stores
     width: int = 1  # warps that issue its work together
 
 

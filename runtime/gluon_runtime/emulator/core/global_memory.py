@@ -38,7 +38,7 @@ class Allocation:
         self._pieces: dict[int, tuple[int, np.ndarray]] = {}
         # For each cell: who stored to it last, and when. Cells shrink to the narrowest store.
         self.cell = 0
-        self.writers = np.zeros((0, 2), np.int64)
+        self.writers = np.zeros(0, np.int64)
 
     def pieces(self, size: int) -> tuple[int, np.ndarray]:
         """The aligned pieces that lie wholly inside, and the address of the first."""
@@ -63,8 +63,8 @@ class Allocation:
 class GlobalMemory:
     """Also finds conflicts between clusters.
 
-    Clocks for a whole grid would grow with it, so the order between clusters is judged by time alone: a store is ordered
-    before an access if its cluster has released since, and the other cluster has acquired since, wherever they did so.
+    Clocks for a whole grid would grow with it, so the order between clusters is judged by time alone: a store comes
+    before an access if its cluster has since released and the other has then acquired, at whatever addresses.
     """
 
     def __init__(self, params: Sequence[Param], args: Sequence[Argument], find_races: bool) -> None:

@@ -168,7 +168,7 @@ def _all_present(cohort: Cohort, strand: Strand, effect: Effect) -> bool:
     absent[ids] = False
     by_group = absent.reshape(-1, size)
     if effect.members is None:
-        late = by_group.any(1)[ids // size]
+        late = by_group.max(1)[ids // size]
     else:
         absent_bits = by_group @ (np.uint64(1) << np.arange(size, dtype=np.uint64))
         late = window.bits(effect.members)[strand.lanes] & absent_bits[ids // size] != 0
@@ -281,7 +281,8 @@ def _branch(cohort: Cohort, strand: Strand, branch: Branch) -> bool:
 
 def _take_detour(cohort: Cohort, strand: Strand, mask: np.ndarray, end: int) -> None:
     """Run the short arm of a branch under a mask, which is cheaper than splitting the strand and merging it again."""
-    for strand.pc in range(strand.pc + 1, end):
+    for pc in range(strand.pc + 1, end):
+        strand.pc = pc
         step = cohort.kernel.steps[strand.pc]
         if isinstance(step, Arithmetic):
             _compute(cohort, strand, step, mask)

@@ -13,15 +13,16 @@ def _string(data: bytes) -> str:
     return data.partition(b"\0")[0].decode(errors="replace")
 
 
-def format_c(template: bytes, arguments: bytes, read: Callable[[int], bytes]) -> str:
-    """Each argument is aligned to its size. `read` gives the bytes from an address on."""
+def format_c(template: bytes, arguments: bytes, read: Callable[[int], bytes], slot: int = 1) -> str:
+    """Each argument is aligned to its size, or to `slot` if that is more. `read` gives the bytes from an address on."""
     position = 0
 
     def take(code: str) -> int | float:
         nonlocal position
         size = struct.calcsize(code)
-        position = -(-position // size) * size + size
-        return struct.unpack(code, arguments[position - size : position].ljust(size, b"\0"))[0]
+        room = max(size, slot)
+        position = -(-position // room) * room + room
+        return struct.unpack(code, arguments[position - room :][:size].ljust(size, b"\0"))[0]
 
     def convert(match: re.Match[str]) -> str:
         flags, length, letter = match.groups()

@@ -138,11 +138,10 @@ class TrackedMemory:
         width = size // self.cell
         written = self.written.reshape(-1, width)
         seen = written.take(index, 0)
-        repeats: np.ndarray | None = seen > access.knows(seen)
-        if np.count_nonzero(repeats):
+        unordered = seen > access.knows(seen)
+        repeats = unordered if np.count_nonzero(unordered) else None
+        if repeats is not None:
             self._excuse_repeats(index, seen, access, values)
-        else:
-            repeats = None
         for log, verb in ((self._reads, "read"), (self._atomics, "updated atomically")):
             if log and log.latest:
                 self._check_log(log, index, width, access, "written", verb, repeats)

@@ -108,6 +108,6 @@ def _spread(instruction: Compute, lanes: int, operands: dict[Register, np.ndarra
     if flow is Flow.SPLIT:
         return [fill(halves[:, half], UNSIGNED[size_of(each)]) for half, each in enumerate(instruction.writes)]
     return [
-        fill(halves, UNSIGNED[size // 2]).view(UNSIGNED[size])[:, 0] if size > 1 else halves.any(1).view(np.uint8)
+        fill(halves, UNSIGNED[size // 2]).view(UNSIGNED[size])[:, 0] if size > 1 else halves.max(1).view(np.uint8)
         for size in map(size_of, instruction.writes)
     ]

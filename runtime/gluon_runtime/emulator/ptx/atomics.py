@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gluon_runtime.emulator.core import traffic
+from gluon_runtime.emulator.core.atomics import update_global, update_shared
 from gluon_runtime.emulator.core.floats import flush
 from gluon_runtime.emulator.core.registers import DTYPES, UNSIGNED, Lanes
 from gluon_runtime.emulator.core.strand import Strand
@@ -44,20 +44,6 @@ def operation(op: Opcode, kind: str) -> Callable:
     return extreme(name == "min", keep_nan=False) if "f" in kind and name in ("min", "max") else _OPERATIONS[name]
 
 
-def _update(pieces: np.ndarray, index: np.ndarray, function: Callable, dtype: np.dtype, operands: list) -> np.ndarray:
-    """Apply each lane's operation in turn, and return what each found. Lanes that collide go in separate rounds."""
-    order = index.argsort(kind="stable")
-    ranked, positions = index[order], np.arange(len(index))
-    turns = positions - np.maximum.accumulate(np.where(np.diff(ranked, prepend=-1) != 0, positions, 0))
-    found = np.empty(len(index), pieces.dtype)
-    for turn in range(turns.max() + 1):
-        now = order[turns == turn]
-        found[now] = old = pieces.take(index[now])
-        new = function(old.view(dtype), *(operand[now].view(dtype) for operand in operands))
-        pieces[index[now]] = new.astype(dtype, copy=False).view(pieces.dtype)
-    return found
-
-
 @instruction(
     "atom red", "|".join([OPERATIONS, SCALARS, ORDERING, SHARED, "global|b?f16x2|noftz|v[248]|L2::cache_hint"])
 )
@@ -74,35 +60,17 @@ def _atomic(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     if address.space != "shared":
         decoder.kernel.batchable = False
 
-    def update_shared(
-        machine: Machine, strand: Strand, lanes: Lanes, addresses: np.ndarray, operands: list
-    ) -> np.ndarray:
-        index, access, owner = machine.shared.locate(strand, lanes, addresses, offset, size)
-        if access and (undefined := machine.shared.check_atomic(index, size, access, owner)):
-            raise machine.never_written(undefined, "an atomic operation")
-        return _update(machine.shared.pieces[size], index, function, dtype, operands)
-
-    def update_global(
-        machine: Machine, strand: Strand, lanes: Lanes, addresses: np.ndarray, operands: list
-    ) -> np.ndarray:
-        memory, found = machine.memory, np.empty_like(operands[0])
-        if machine.profile:
-            traffic.count_global(machine, strand.ids(lanes), absolute(addresses, offset))
-        arguments = machine.kernel.pointers.get(address.base, ())
-        for allocation, chosen, index in memory.locate(machine, addresses, offset, size, arguments, "updated"):
-            pieces = memory.writable(machine, allocation, size)
-            before = pieces.take(index).tobytes()
-            found[chosen] = _update(pieces, index, in_global, dtype, [operand[chosen] for operand in operands])
-            memory.changes += pieces.take(index).tobytes() != before
-        return found
-
     def run(machine: Machine, strand: Strand, lanes: Lanes) -> None:
         for space, part, addresses in address.split(strand, lanes):
             for source in sources:
                 if undefined := stored_undefined(strand, source, part, word):
                     raise machine.never_written(undefined, "an atomic operation")
             operands = [to_pieces(strand.window.gather(source, part), word) for source in sources]
-            found = (update_global if space == "global" else update_shared)(machine, strand, part, addresses, operands)
+            if space == "global":
+                arguments = machine.kernel.pointers.get(address.base, ())
+                found = update_global(machine, strand, part, addresses, offset, in_global, dtype, operands, arguments)
+            else:
+                found = update_shared(machine, strand, part, addresses, offset, function, dtype, operands)
             if op.pick("acquire", "acq_rel"):
                 observe(machine, strand, part, absolute(addresses, offset))
             if op.pick("release", "acq_rel"):

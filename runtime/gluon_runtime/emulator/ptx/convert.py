@@ -14,7 +14,7 @@ from gluon_runtime.emulator.ptx.floating import clamp_unit, relu
 from gluon_runtime.emulator.ptx.integer import saturate
 from gluon_runtime.emulator.ptx.opcodes import INTEGERS, Formula, Opcode, Unsupported, formula
 
-_TO_INTEGRAL = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
+_STEPS: dict[str, Callable] = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil, "relu": relu}
 
 
 @formula("cvt", INTEGERS + "|sat")
@@ -113,7 +113,7 @@ def _with_floats(op: Opcode) -> Formula:
     if "rna" in op and element != "tf32":
         raise Unsupported("only tf32 rounds ties away from zero")
     steps = [_reader(op, source.partition("x")[0])]
-    steps += [step for name, step in (*_TO_INTEGRAL.items(), ("relu", relu)) if name in op]
+    steps += [step for name, step in _STEPS.items() if name in op]
     steps += [clamp_unit] * ("sat" in op and element in FORMATS) + [_writer(op, element)]
 
     def convert(x: np.ndarray) -> np.ndarray:

@@ -62,7 +62,7 @@ def _fma(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     return exact.astype(np.float32) if a.itemsize == 4 else narrow(exact, a.dtype)
 
 
-# For each operation: rounded to nearest; in float64, precisely enough to round to float32 in any direction; in rationals.
+# The operands, then the operation: rounded to nearest; in float64, fit for any rounding to float32; and in rationals.
 _OPERATIONS: dict[str, tuple[int, Callable, Callable, Callable]] = {
     "add": (2, np.add, _odd_sum, operator.add),
     "sub": (2, np.subtract, lambda a, b: _odd_sum(a, -b), operator.sub),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -14,24 +15,6 @@ from gluon_runtime.emulator.core.grid import run_grid
 from gluon_runtime.emulator.core.provenance import trace_pointers
 from gluon_runtime.emulator.core.scalars import pack_scalar
 from gluon_runtime.emulator.options import current_settings
-from gluon_runtime.emulator.ptx import (  # noqa: F401  (each of these adds its instructions to the table)
-    atomics,
-    bits,
-    calls,
-    control,
-    convert,
-    copies,
-    floating,
-    integer,
-    mbarrier,
-    memory,
-    mma,
-    tcgen05,
-    tensor_memory,
-    tma,
-    warp,
-    wgmma,
-)
 from gluon_runtime.emulator.ptx.decoder import Decoder, PtxKernel
 from gluon_runtime.emulator.ptx.machine import Machine, PtxLaunch
 from gluon_runtime.emulator.ptx.opcodes import size_of_type
@@ -39,6 +22,11 @@ from gluon_runtime.emulator.ptx.parser import literal, parse
 from gluon_runtime.emulator.ptx.tensor_map import encode
 from gluon_runtime.errors import LaunchError
 from gluon_runtime.program import Metadata, Param, Program
+
+# Each of these modules adds its instructions to the table.
+_FAMILIES = "atomics bits calls control convert copies floating integer mbarrier memory mma tcgen05 tma warp wgmma"
+for _family in _FAMILIES.split():
+    importlib.import_module(f"{__package__}.{_family}")
 
 # An H100's limits, which decide how many CTAs can wait for one another.
 _CHIP_MULTIPROCESSORS = 132

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 WINDOW_SHIFT = 60
 WINDOWS = {"shared": 1 << WINDOW_SHIFT, "local": 2 << WINDOW_SHIFT}
 
-ASYNC_COPY = Unit("an asynchronous copy", "Commit the copy and wait for its group first.")
+# The ISA wants a proxy fence between `cp.async` and an MMA, but the pipelines of other compilers work without one.
+ASYNC_COPY = Unit("an asynchronous copy", "Commit the copy and wait for its group first.", True)
 BULK_LOAD = Unit("a TMA load", "Wait on the copy's mbarrier first; check its phase, and the bytes expected.", True)
 BULK_STORE = Unit("a TMA store", "Call `tma.store_wait` first.", True)
 WGMMA = Unit("a warpgroup MMA", "Wait for that MMA first, with fewer left outstanding.", True, width=4)

@@ -65,7 +65,7 @@ class Operand:
 def rows_undefined(undefined: Undefined | None, bits: np.ndarray | None = None) -> Undefined | None:
     if undefined is None:
         return None
-    flags = (undefined.bits if bits is None else bits).any(-1)
+    flags = (undefined.bits if bits is None else bits).max(-1) != 0
     return undefined.like(flags) if np.count_nonzero(flags) else None
 
 

@@ -132,8 +132,8 @@ def parse(text: str) -> Module:
 
 
 def _body(module: Module, position: int) -> tuple[list[re.Match[str]], int]:
-    statements, depth = [], 1
-    match_at, text = STATEMENT.match, module.text
+    statements: list[re.Match[str]] = []
+    depth, match_at, text = 1, STATEMENT.match, module.text
     while match := match_at(text, position):
         position = match.end()
         if brace := match[2]:

@@ -121,7 +121,8 @@ def _from_shared(
 
 def _from_tensor_memory(machine: Machine, cta: int, address: int, access: Access | None, shape: _Shape) -> Operand:
     words, undefined = memory_of(machine).load(cta, address, _matrix_tile(shape.rows, DEPTH // 4, shape.ctas), access)
-    raw, element = words.view(np.uint8), shape.a.element
+    raw: np.ndarray = words.view(np.uint8)
+    element = shape.a.element
     if element in _BITS:
         # Here each value has a byte of its own, and one of 4 bits sits in the middle of the low six.
         raw = unpack(raw, 4) if shape.dense else raw >> 2 if element == "e2m1" else raw
@@ -145,7 +146,7 @@ def _scale(
     row = np.arange(rows)
     # A row of A meets the scales in its own quarter. A column of B meets those of all four, which have to agree.
     codes = copies[row // 32, row] if side.role == "a" else copies[0]
-    flags = undefined and rows_undefined(undefined, undefined.bits.view(np.uint8).reshape(4, -1, 4)[chosen].any(0))
+    flags = undefined and rows_undefined(undefined, undefined.bits.view(np.uint8).reshape(4, -1, 4)[chosen].max(0))
     if side.role == "b" and not flags and np.count_nonzero(copies != codes):
         raise machine.fault_here("uninitialized", "the four copies of B's scales in tensor memory differ", "read")
     scales = values_of(shape.scale_format).take(codes).astype(np.float64).repeat(depth // count, 1)

@@ -20,7 +20,7 @@ from gluon_runtime.program import Param
 
 SIZE = 128
 # The fields have the names and the codes that `tensormap.replace` gives them. Dimensions go innermost first.
-_FIELDS = [
+_FIELDS: list[tuple] = [
     ("global_address", "u8"),
     ("global_stride", "u8", 4),  # in bytes, from the second dimension on
     ("global_dim", "u4", 5),

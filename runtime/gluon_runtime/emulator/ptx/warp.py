@@ -128,7 +128,7 @@ def _match(decoder: Decoder, op: Opcode, args: list[str]) -> None:
 @instruction("redux", "sync|add|min|max|and|or|xor|[bsuf]32|abs|NaN")
 def _reduce(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     skip_nan = op.type == "f32" and "NaN" not in op
-    functions = {"add": np.add, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+    functions: dict[str, np.ufunc] = {"add": np.add, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
     functions |= {"min": np.fmin if skip_nan else np.minimum, "max": np.fmax if skip_nan else np.maximum}
     function = functions[op.pick(*functions)]
 

@@ -1,0 +1,62 @@
+"""The AMD chips that we compile for."""
+
+from dataclasses import dataclass
+
+from gluon.ir.backend import Target
+
+
+@dataclass(frozen=True)
+class AmdTarget(Target):
+    matrix_version: int = 0  # of its AMDMFMALayout or AMDWMMALayout
+    isa_version: int = 0  # as the device libraries number it
+    native_fp8: tuple[str, ...] = ()  # the dtypes that its instructions call "fp8" and "bf8"
+    copy_bytes: tuple[int, ...] = ()  # what a lane can move to LDS in one instruction, widest first
+    max_waves_per_eu: int = 16
+
+
+_EVERY = frozenset({"amd", "fp8", "fp8_fnuz"})  # fp8 converts in software where it must
+_CDNA2 = _EVERY | {"mfma", "async_copy", "buffer_to_lds", "f32x2"}
+_CDNA3 = _CDNA2 | {"streaming_cache"}
+_CDNA4 = _CDNA3 | {"mfma_scaled", "scaled_convert", "lds_transpose", "permlane_swap"}
+_RDNA3 = _EVERY | {"wmma"}
+_RDNA4 = _RDNA3 | {"architected_sgprs"}
+_GFX1250 = _RDNA4 | {"wmma_scaled", "async_copy", "descriptors", "tdm", "lds_transpose", "f32x2"}
+_ELSEWHERE = {
+    "mfma": "a CDNA chip (gfx90a, gfx942 or gfx950)",
+    "mfma_scaled": "gfx950",
+    "wmma": "gfx1100, gfx1200 or gfx1250",
+    "async_copy": "a CDNA chip (gfx90a, gfx942 or gfx950) or gfx1250",
+    "buffer_to_lds": "a CDNA chip (gfx90a, gfx942 or gfx950)",
+    **dict.fromkeys(("wmma_scaled", "tdm"), "gfx1250"),
+    "descriptors": "gfx1250, or an NVIDIA GPU from sm_90 on",
+}
+_OCP, _FNUZ = ("fp8e4nv", "fp8e5"), ("fp8e4b8", "fp8e5b16")
+
+# name, LDS in KiB, banks, features, matrix version, ISA version, native fp8, bytes of a copy to LDS
+_ROWS = (
+    ("gfx90a", 64, 32, _CDNA2, 2, 9010, (), (4,)),
+    ("gfx942", 64, 32, _CDNA3, 3, 9402, _FNUZ, (4,)),
+    ("gfx950", 160, 64, _CDNA4, 4, 9500, _OCP, (16, 4)),
+    ("gfx1100", 64, 32, _RDNA3, 1, 11000, (), ()),
+    ("gfx1200", 64, 32, _RDNA4, 2, 12000, _OCP, ()),
+    ("gfx1250", 320, 64, _GFX1250, 3, 12500, _OCP, (16, 8, 4, 1)),
+)
+
+TARGETS = {
+    name: AmdTarget(
+        name,
+        "amd",
+        64 if "mfma" in features else 32,
+        kib << 10,
+        features,
+        banks,
+        specializes_on_range=True,
+        elsewhere=_ELSEWHERE,
+        matrix_version=version,
+        isa_version=isa,
+        native_fp8=fp8,
+        copy_bytes=copies,
+        max_waves_per_eu=8 if "mfma" in features else 16,
+    )
+    for name, kib, banks, features, version, isa, fp8, copies in _ROWS
+}
