@@ -2,22 +2,23 @@
 
 Needs a Hopper GPU, torch and triton==3.6.0. Both run the same source, in turn, after their results are checked.
 
-    python benchmarks/launch.py [--json FILE]
+    python benchmarks/launch.py
 """
 
 import argparse
 import compileall
 import importlib.util
-import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
+from harness import Row, print_rows, require_gpu
 
 PACKAGES = {"gluon": "gluon", "triton": "triton.experimental.gluon"}
 BATCH = 200  # launches between waits: too few to fill the driver's queue, which would time the GPU instead
@@ -108,60 +109,52 @@ def make_cases(kernels):
     return cases
 
 
-def microseconds(case):
+def launch_seconds(case):
     torch.cuda.synchronize()
     start = time.perf_counter()
     case(BATCH)
-    return (time.perf_counter() - start) / BATCH * 1e6
+    return (time.perf_counter() - start) / BATCH
 
 
-def start_up_milliseconds(folder, name):
+def start_up_seconds(folder, name):
     """From before the import to the end of the first launch, with an empty cache, once torch is up."""
     with tempfile.TemporaryDirectory() as cache:
         path = os.pathsep.join([str(folder), *sys.path])
         environment = {**os.environ, "GLUON_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache, "PYTHONPATH": path}
         command = [sys.executable, "-c", START_UP.format(module=f"kernels_{name}")]
-        return 1e3 * float(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+        return float(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def in_turn(measure, rounds):
+def in_turn(group, what, measure, rounds):
+    """The medians of `measure(package)`. The noise is between the halves of Triton's rounds."""
     times = {name: [] for name in PACKAGES}
     for number in range(rounds):
         for name in list(PACKAGES)[:: 1 if number % 2 else -1]:
             times[name].append(measure(name))
-    return {name: statistics.median(values) for name, values in times.items()}
+    ours, theirs = map(statistics.median, times.values())
+    halves = [statistics.median(times["triton"][start::2] or [theirs]) for start in (0, 1)]
+    return Row(group, what, "Triton's Gluon", ours, theirs, abs(halves[0] - halves[1]) / theirs)
 
 
-def measure_all(rounds=100, start_ups=3):
-    """Rows of what was timed, the unit, our time, Triton's, and how many times faster we are."""
+def rows(rounds=100, start_ups=3):
     with tempfile.TemporaryDirectory() as scratch:
-        folder, rows = Path(scratch), []
+        folder = Path(scratch)
         cases = {name: make_cases(import_kernels(folder, name)) for name in PACKAGES}
         for what in cases["gluon"]:
-            times = in_turn(lambda name, what=what: microseconds(cases[name][what]), rounds)
-            rows.append({"what": f"Launch with {what}", "unit": "us", **times})
+            yield in_turn("Launch", what, lambda name, what=what: launch_seconds(cases[name][what]), rounds)
         if start_ups:
             for package in ("gluon", "gluon_runtime", "triton"):  # as pip does on installing; a checkout may lack it
                 compileall.compile_dir(Path(sys.modules[package].__file__).parent, quiet=2)
-            times = in_turn(lambda name: start_up_milliseconds(folder, name), start_ups)
-            rows.append({"what": "Import and first launch", "unit": "ms", **times})
-    return [{**row, "ratio": row["triton"] / row["gluon"]} for row in rows]
+            yield in_turn("Start-up", "import and first launch", partial(start_up_seconds, folder), start_ups)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=100, help="batches of launches for each contender")
     parser.add_argument("--start-ups", type=int, default=3, help="new processes for each contender")
-    parser.add_argument("--json", type=Path, help="also write the rows to this file")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA GPU.")
-    rows = measure_all(arguments.rounds, arguments.start_ups)
-    print(f"{torch.cuda.get_device_name():40}{'Gluon':>11}{'Triton':>11}{'faster':>8}")
-    for row in rows:
-        print("{what:40}{gluon:8.1f} {unit}{triton:8.1f} {unit}{ratio:7.2f}x".format(**row))
-    if arguments.json:
-        arguments.json.write_text(json.dumps(rows, indent=2))
+    require_gpu()
+    print_rows(rows(arguments.rounds, arguments.start_ups))
 
 
 if __name__ == "__main__":
