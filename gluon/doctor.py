@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import gluon
 from gluon import settings
+from gluon.nvidia import toolkit
 from gluon_runtime import LaunchError
 from gluon_runtime.devices import gpus
 
@@ -29,16 +30,15 @@ def _llvm() -> str:
     return f"LLVM {'.'.join(map(str, llvm.llvm_version_info))}, from llvmlite {llvmlite.__version__}"
 
 
-def _nvjitlink() -> str:
-    from cuda.bindings import nvjitlink
+def _found(path: str | None) -> str:
+    if path is None:
+        raise FileNotFoundError("not found")
+    return path
 
-    return "{}.{}".format(*nvjitlink.version())
 
-
-def _libdevice() -> str:
-    from cuda import pathfinder
-
-    return str(pathfinder.find_bitcode_lib("device"))
+def _ptxas() -> str:
+    path = _found(toolkit.ptxas())
+    return f"{'.'.join(map(str, toolkit.ptxas_version(path)))}, {path}"
 
 
 def _version_of(distribution: str) -> Callable[[], str]:
@@ -48,10 +48,10 @@ def _version_of(distribution: str) -> Callable[[], str]:
 # The subject, how to look, whether compiling or emulating needs it, and what to do without it.
 _LIBRARIES: list[tuple[str, Callable[[], str], bool, str]] = [
     ("LLVM", _llvm, True, "pip install llvmlite"),
-    ("nvJitLink", _nvjitlink, True, "pip install cuda-bindings nvidia-nvjitlink"),
+    ("ptxas", _ptxas, True, "pip install nvidia-cuda-nvcc"),
     ("NumPy", _version_of("numpy"), True, "pip install numpy"),
     ("ml_dtypes", _version_of("ml_dtypes"), True, "pip install ml_dtypes"),
-    ("libdevice", _libdevice, False, "for NVIDIA's math library, pip install nvidia-nvvm"),
+    ("libdevice", lambda: _found(toolkit.libdevice()), False, "for NVIDIA's math library, pip install nvidia-nvvm"),
     ("hip-python", _version_of("rocm-bindings-hip"), False, "to launch on AMD GPUs, pip install rocm-bindings-hip"),
     ("torch", _version_of("torch"), False, "optional"),
 ]

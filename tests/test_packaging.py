@@ -56,7 +56,7 @@ def test_a_fresh_environment_works_from_a_wheel_and_from_git(source, wheel, tmp_
     shutil.copy(PORTED, tmp_path)
     for arguments in ([wheel], ["--force-reinstall", "--no-deps", f"git+{source.as_uri()}"]):
         run(programs / "python", "-I", "-m", "pip", "install", "--no-compile", *arguments, cwd=tmp_path)
-        assert "nvJitLink" in run(programs / "gluon", "doctor", **bare)
+        assert "ptxas" in run(programs / "gluon", "doctor", **bare)
         assert run(programs / "gluon", "run", "ported.py", **bare) == "done\n"
     installed = run(programs / "python", "-m", "pip", "list", **bare).lower()
     assert "torch" not in installed and "triton" not in installed

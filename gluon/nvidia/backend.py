@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from types import ModuleType
@@ -15,14 +14,14 @@ from gluon.ir.declare import OpKind
 from gluon.ir.nodes import Module, Op
 from gluon.layouts import gf2
 from gluon.nvidia import ops as nv
-from gluon.nvidia import triton_ops  # noqa: F401  (lets the parser read them)
+from gluon.nvidia import toolkit, triton_ops  # noqa: F401  (the latter lets the parser read them)
 from gluon.nvidia.targets import TARGETS
 
 if TYPE_CHECKING:
     from gluon.nvidia.channels import NvidiaChannels
     from gluon.passes import Plan
 
-_TOOLCHAIN = ("llvmlite-", "nvidia_nvjitlink", "nvidia_nvvm", "cuda_bindings")
+_TOOLCHAIN = ("llvmlite-", "nvidia_nvjitlink")
 
 
 @dataclass(frozen=True)
@@ -63,8 +62,7 @@ class NvidiaBackend(Backend):
         return importlib.import_module("gluon.nvidia.kernel")
 
     def fingerprint(self, options: Options) -> str:
-        toolkit = [os.path.realpath(os.environ.get(name, "/usr/local/cuda")) for name in ("CUDA_HOME", "CUDA_PATH")]
-        return repr((installed_wheels(_TOOLCHAIN), toolkit, options.library_stamps()))
+        return repr((installed_wheels(_TOOLCHAIN), toolkit.stamps(), options.library_stamps()))
 
     def prepare(self, module: Module, options: Options) -> None:
         self._kernel.prepare(module)

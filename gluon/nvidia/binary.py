@@ -1,14 +1,21 @@
-"""PTX to a cubin, in this process and without a GPU, through nvJitLink."""
+"""PTX to a cubin, without a GPU.
+
+ptxas is the first choice, as it assembles the kernel as a whole program. nvJitLink, which stands in where ptxas is
+missing, makes relocatable code, in which the assembler ignores `setmaxnreg`.
+"""
 
 from __future__ import annotations
 
 import re
+import subprocess
+import tempfile
 from dataclasses import dataclass
-from functools import cache
+from pathlib import Path
 from typing import Any
 
 from gluon.core.errors import CompilationError
 from gluon.core.location import Location
+from gluon.nvidia import toolkit
 from gluon_runtime.program import DebugTable
 
 _COMPLAINT = re.compile(r"(?:line (\d+); )?(?:error|fatal)\s*: (.*)")
@@ -22,17 +29,14 @@ class Cubin:
     notes: list[str]
 
 
-@cache
-def _linker() -> Any:
-    try:
-        from cuda.bindings import nvjitlink
-
-        nvjitlink.version()
-    except Exception as error:  # the loader's errors have no common base
-        raise CompilationError(
-            f"cannot load nvJitLink: {error}", "pip install cuda-bindings nvidia-nvjitlink"
-        ) from None
-    return nvjitlink
+def _run_ptxas(program: str, ptx: str, architecture: str, fuse: bool) -> tuple[bytes | None, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx, encoding="utf-8")
+        options = [f"-arch={architecture}", "-lineinfo", "-v", f"--fmad={str(fuse).lower()}"]
+        done = subprocess.run([program, *options, source, "-o", cubin], capture_output=True)
+        log = (done.stdout + done.stderr).decode(errors="replace") or f"ptxas ended with status {done.returncode}"
+        return None if done.returncode else cubin.read_bytes(), log
 
 
 def _read(size: int, getter: Any, handle: int) -> bytes:
@@ -42,20 +46,31 @@ def _read(size: int, getter: Any, handle: int) -> bytes:
     return bytes(buffer)
 
 
-def assemble(ptx: str, architecture: str, fuse: bool, debug: DebugTable) -> Cubin:
-    link = _linker()
+def _run_nvjitlink(ptx: str, architecture: str, fuse: bool) -> tuple[bytes | None, str]:
     options = [f"-arch={architecture}", "-lineinfo", "-verbose", "-no-cache", f"-fma={int(fuse)}"]
-    handle, text = link.create(len(options), options), ptx.encode()
+    try:
+        from cuda.bindings import nvjitlink as link
+
+        handle, text = link.create(len(options), options), ptx.encode()
+    except Exception:  # the loader's errors have no common base
+        raise CompilationError("NVIDIA's assembler, ptxas, is not installed", "pip install nvidia-cuda-nvcc") from None
     try:
         link.add_data(handle, link.InputType.PTX, text, len(text), "kernel.ptx")
         link.complete(handle)
         code = _read(link.get_linked_cubin_size(handle), link.get_linked_cubin, handle)
-        log = _read(link.get_info_log_size(handle), link.get_info_log, handle).decode(errors="replace")
+        return code, _read(link.get_info_log_size(handle), link.get_info_log, handle).decode(errors="replace")
     except link.nvJitLinkError as error:
         log = _read(link.get_error_log_size(handle), link.get_error_log, handle).decode(errors="replace")
-        raise _refusal(log or str(error), ptx, debug) from None
+        return None, log or str(error)
     finally:
         link.destroy(handle)
+
+
+def assemble(ptx: str, architecture: str, fuse: bool, debug: DebugTable) -> Cubin:
+    program = toolkit.ptxas()
+    code, log = _run_ptxas(program, ptx, architecture, fuse) if program else _run_nvjitlink(ptx, architecture, fuse)
+    if code is None:
+        raise _refusal(log, ptx, debug)
     registers, spilled = (
         max(map(int, re.findall(p, log)), default=0) for p in (r"Used (\d+) reg", r"(\d+) bytes spill st")
     )

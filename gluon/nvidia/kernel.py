@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import glob
-import os
 import re
-from functools import cache, partial
+from functools import partial
 
 import gluon.nvidia.lower  # noqa: F401
 from gluon.codegen import kernel, toolchain
@@ -15,7 +13,7 @@ from gluon.core.errors import CompilationError, located
 from gluon.ir.backend import Compiled, Observer, Target
 from gluon.ir.nodes import Module, Op
 from gluon.ir.types import DescriptorType
-from gluon.nvidia import binary
+from gluon.nvidia import binary, toolkit
 from gluon.nvidia import ops as nv
 from gluon.nvidia.asm import Asm
 from gluon.nvidia.backend import NvidiaOptions
@@ -86,17 +84,9 @@ def _define_entry(e: NvidiaEmitter) -> str:
     return f"{head} {attributes} !dbg {e.subprogram} {{\n{e.body_text()}\n}}"
 
 
-@cache
 def _libdevice() -> str:
-    from cuda import pathfinder
-
-    try:
-        return str(pathfinder.find_bitcode_lib("device"))
-    except (AttributeError, RuntimeError, OSError):  # an older pathfinder, or no wheel
-        roots = [os.environ.get("CUDA_HOME", ""), os.environ.get("CUDA_PATH", ""), "/usr/local/cuda"]
-        for root in filter(None, roots):
-            for path in glob.glob(os.path.join(root, "nvvm", "libdevice", "libdevice.*.bc")):
-                return path
+    if path := toolkit.libdevice():
+        return path
     raise CompilationError("this kernel needs NVIDIA's libdevice, which is not installed", "pip install nvidia-nvvm")
 
 
