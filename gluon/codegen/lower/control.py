@@ -51,7 +51,7 @@ def _if(e: Emitter, op: Op, condition: Tile) -> list[Tile]:
 
 
 @lowers(ops.for_)
-def _for(e: Emitter, op: Op, lower: Tile, upper: Tile, step: Tile, inits: list[Tile]) -> list[Tile]:
+def lower_for(e: Emitter, op: Op, lower: Tile, upper: Tile, step: Tile, inits: list[Tile]) -> list[Tile]:
     def test(carried: Tile) -> tuple[Reg, Tile]:
         strides = lower[0].bits | step[0].bits
         carried[0].bits = -(strides & -strides) or -1
@@ -66,7 +66,7 @@ def _for(e: Emitter, op: Op, lower: Tile, upper: Tile, step: Tile, inits: list[T
 
 
 @lowers(ops.while_)
-def _while(e: Emitter, op: Op, inits: list[Tile]) -> list[Tile]:
+def lower_while(e: Emitter, op: Op, inits: list[Tile]) -> list[Tile]:
     before, after = op.regions
 
     def test(carried: Tile) -> tuple[Reg, Tile]:

@@ -7,11 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gluon.codegen.emitter import SHARED_BASE
+from gluon.codegen.lower.control import lower_for, lower_while
 from gluon.codegen.lower.dot import Fragments
 from gluon.codegen.lower.shared import view_address
 from gluon.codegen.values import FALSE, TRUE, Reg, Tile
+from gluon.ir import ops
 from gluon.ir.nodes import Block, Module, Op, Value
 from gluon.ir.types import SharedType, TensorType
 from gluon.layouts import gf2
@@ -31,9 +34,9 @@ def make_asynchronous(module: Module) -> None:
 
 
 def _add_waits(block: Block) -> None:
-    ops = []
+    kept = []
     for op in block.ops:
-        ops.append(op)
+        kept.append(op)
         if op.kind is nv.warpgroup_mma and not op.attrs["is_async"]:
             finished, pending = op.result, Value(op.result.type, op)
             op.attrs, op.results = op.attrs | {"is_async": True}, [pending]
@@ -41,8 +44,8 @@ def _add_waits(block: Block) -> None:
             types = [value.type for value in deps]
             wait = Op(nv.warpgroup_mma_wait, deps, (len(deps),), {"pendings": 0}, types, [], op.location, op.tags)
             wait.results[0], finished.op = finished, wait
-            ops.append(wait)
-    block.ops = ops
+            kept.append(wait)
+    block.ops = kept
 
 
 def descriptor_start(e: NvidiaEmitter, type: SharedType, view: Tile, offset: Reg | int = 0) -> Reg:
@@ -133,13 +136,16 @@ def _mma(e: NvidiaEmitter, op: Op, a_tile: Tile, b_tile: Tile, acc: Tile, use_ac
     return acc
 
 
-def _wait(e: NvidiaEmitter, tiles: list[Tile], pendings: int) -> list[Tile]:
-    """The tiles pass through the statement, so that no use of them can come before it."""
+def _pass_through(e: NvidiaEmitter, tiles: list[Tile], *lines: str) -> list[Tile]:
+    """Ties the tiles to a statement, so that they are made before it and used after it."""
     words = [tile if tile[0].type in ("float", "i32") else e.pack(tile) for tile in tiles]
-    tied = [word for tile in words for word in tile]
-    passed = iter(Asm(e, tied).run(f"wgmma.wait_group.sync.aligned {pendings}"))
+    passed = iter(Asm(e, [word for tile in words for word in tile]).run(*lines))
     results = [[next(passed) for _ in tile] for tile in words]
     return [new if old is tile else e.unpack(new, tile[0].type) for tile, old, new in zip(tiles, words, results)]
+
+
+def _wait(e: NvidiaEmitter, tiles: list[Tile], pendings: int) -> list[Tile]:
+    return _pass_through(e, tiles, f"wgmma.wait_group.sync.aligned {pendings}")
 
 
 @nvidia_lowers(nv.warpgroup_mma_wait)
@@ -147,3 +153,19 @@ def _mma_wait(e: NvidiaEmitter, op: Op, deps: list[Tile]) -> list[Tile]:
     in_registers = [isinstance(value.type, TensorType) for value in op.operands]
     waited = iter(_wait(e, [tile for tile, held in zip(deps, in_registers) if held], op.attrs["pendings"]))
     return [next(waited) if held else tile for tile, held in zip(deps, in_registers)]
+
+
+@nvidia_lowers(ops.for_, ops.while_)
+def _loop(e: NvidiaEmitter, op: Op, *operands: Any) -> list[Tile]:
+    """Sets constant accumulators before the loop's first test.
+
+    LLVM would set them again on the path that skips the loop. The assembler takes that for a write to registers in
+    flight, and serializes every wgmma.
+    """
+    *bounds, inits = operands
+    totals = {inner.result.type for region in op.regions for inner in region.walk() if inner.kind is nv.warpgroup_mma}
+    inits = [
+        _pass_through(e, [tile])[0] if value.type in totals and tile[0].const is not None else tile
+        for value, tile in zip(op["inits"], inits)
+    ]
+    return (lower_for if op.kind is ops.for_ else lower_while)(e, op, *bounds, inits)
