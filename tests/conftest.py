@@ -20,6 +20,12 @@ def pytest_configure(config):
     os.environ["GLUON_CACHE_DIR"] = folder.name
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """More workers than this only cost memory and start-up time."""
+    return min(len(os.sched_getaffinity(0)), 8)
+
+
 @pytest.fixture(autouse=True)
 def _device(request):
     marker = request.node.get_closest_marker("target")
