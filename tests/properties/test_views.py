@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 import gluon
 import gluon.language as gl
 from gluon.testing import shapes, shared_layouts
-from support.properties import TARGET, UNSIGNED, WARPS, layouts, load, noise, seeded, store
+from support.properties import TARGET, UNSIGNED, WARPS, layouts, noise, seeded
+from support.tiles import load_tile, store_tile
 
 
 @gluon.jit
@@ -32,13 +33,13 @@ def view_kernel(
 ):
     """Fills two stages, writes through one view of the second, and reads through another."""
     ring = gl.allocate_shared_memory(x.dtype.element_ty, (2,) + SHAPE, SHARED)
-    whole = load(x, SHAPE, LAYOUTS[0])
+    whole = load_tile(x, SHAPE, LAYOUTS[0])
     ring.index(0).store(whole)
     ring.index(1).store(whole)
     written, read = follow(ring.index(1), zero, CHAINS[0]), follow(ring.index(1), zero, CHAINS[1])
-    written.store(~load(x, written.shape, LAYOUTS[1]))
-    store(seen, read.load(LAYOUTS[2]))
-    store(out, ring.index(0).load(LAYOUTS[0]) ^ ring.index(1).load(LAYOUTS[0]))
+    written.store(~load_tile(x, written.shape, LAYOUTS[1]))
+    store_tile(seen, read.load(LAYOUTS[2]))
+    store_tile(out, ring.index(0).load(LAYOUTS[0]) ^ ring.index(1).load(LAYOUTS[0]))
 
 
 def chain(draw, shape):

@@ -12,7 +12,6 @@ import pytest
 from hypothesis import strategies as st
 
 import gluon
-import gluon.language as gl
 from gluon.testing import distributed_layouts
 
 DEVICE = os.environ.get("GLUON_DEVICE", "emu:sm_90")
@@ -21,13 +20,16 @@ SHARDS = int(os.environ.get("GLUON_TEST_SHARDS", 1))
 CASES = int(os.environ.get("GLUON_TEST_CASES", 5))
 UNSIGNED = st.sampled_from(["uint32", "uint16", "uint8", "uint64"])
 WARPS = st.sampled_from([4, 1, 2, 8])
+CTAS = st.sampled_from([1, 1, 1, 2, 4] if TARGET in ("sm_90", "sm_100") else [1])
 
 
 def seeded(test):
     """Runs `test(draw)` on the device."""
 
     @pytest.mark.parametrize("shard", range(SHARDS))
-    def run(shard):
+    def run(shard, record_property):
+        passed = []
+
         @hypothesis.seed(shard + int(os.environ.get("GLUON_TEST_SEED", 0)))
         @hypothesis.settings(
             max_examples=-(-CASES // SHARDS),
@@ -39,17 +41,24 @@ def seeded(test):
         )
         @hypothesis.given(st.data())
         def case(data):
-            test(data.draw)
+            passed.append(test(data.draw))
 
         with gluon.device(DEVICE):
             case()
+        record_property("cases", len(passed))  # for --junitxml
 
     return run
 
 
-def layouts(shape, warps=4):
+def launches():
+    """Launch options, which `layouts` takes too."""
+    return st.fixed_dictionaries({"num_warps": WARPS, "num_ctas": CTAS})
+
+
+def layouts(shape, num_warps=4, num_ctas=1):
     """Register layouts, but not those with so many copies that each thread holds most of a large tile."""
-    return distributed_layouts(shape, TARGET, warps).filter(lambda layout: len(layout.registers(shape)) <= 64)
+    every = distributed_layouts(shape, TARGET, num_warps, num_ctas)
+    return every.filter(lambda layout: len(layout.registers(shape)) <= 64)
 
 
 def noise(shape, dtype, seed=0):
@@ -58,39 +67,6 @@ def noise(shape, dtype, seed=0):
     return np.random.default_rng(seed).integers(info.min, info.max, shape, dtype, endpoint=True)
 
 
-@gluon.constexpr_function
-def _along(dim, layout):
-    for other in reversed(range(layout.rank)):
-        if other != dim:
-            layout = gl.SliceLayout(other, layout)
-    return layout
-
-
-@gluon.jit
-def offsets(SHAPE: gl.constexpr, LAYOUT: gl.constexpr):
-    """The row-major index of each element."""
-    total = gl.zeros(SHAPE, gl.int32, LAYOUT)
-    for dim in gl.static_range(len(SHAPE)):
-        total = total * SHAPE[dim] + _spread(gl.arange(0, SHAPE[dim], _along(dim, LAYOUT)), dim, 0, len(SHAPE))
-    return total
-
-
-@gluon.jit
-def _spread(index, DIM: gl.constexpr, NEXT: gl.constexpr, RANK: gl.constexpr):
-    if NEXT == RANK:
-        return index
-    else:
-        return _spread(index if NEXT == DIM else gl.expand_dims(index, NEXT), DIM, NEXT + 1, RANK)
-
-
-@gluon.jit
-def load(ptr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr):
-    return gl.load(ptr + offsets(SHAPE, LAYOUT))
-
-
-@gluon.jit
-def store(ptr, tile):
-    if len(tile.shape) == 0:
-        gl.store(ptr, tile)
-    else:
-        gl.store(ptr + offsets(tile.shape, tile.type.layout), tile)
+def small(shape, dtype, seed=0):
+    """Whole numbers whose products and sums are exact in every dtype."""
+    return (noise(shape, "int8", seed) // 43).astype(dtype)

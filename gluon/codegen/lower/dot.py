@@ -13,6 +13,7 @@ from gluon.core.errors import CompilationError
 from gluon.ir import ops
 from gluon.ir.nodes import Op
 from gluon.ir.types import TensorType
+from gluon.layouts import gf2
 from gluon.layouts.linear import padded_shape, unflatten
 
 
@@ -20,12 +21,13 @@ class Fragments:
     """A tile's registers by the coordinates that they hold in thread 0."""
 
     def __init__(self, type: TensorType, tile: Tile) -> None:
-        self.shape = padded_shape(type.shape)
+        splits = unflatten(gf2.union(type.linear["block"]), type.shape)
+        self.shape = [split & -split or extent for split, extent in zip(splits, padded_shape(type.shape))]
         self.coords = [unflatten(index, type.shape) for index in type.layout.registers(type.shape)]
         self._held = dict(zip(self.coords, tile))
 
     def _wrapped(self, coords: Sequence[int]) -> tuple[int, ...]:
-        """An instruction larger than the tile repeats it."""
+        """An instruction larger than a CTA's part of the tile repeats it."""
         return tuple(coord % extent for coord, extent in zip(coords, self.shape))
 
     def __getitem__(self, coords: Sequence[int]) -> Reg:

@@ -31,12 +31,17 @@ def _axis_bits(op: Op) -> list[int]:
     return list(gf2.units(gf2.log2(shape[axis]), dim_shift(shape, axis)))
 
 
+def _warps(layout: LinearLayout) -> tuple[int, ...]:
+    """The bases of a warp's index in its program."""
+    return layout["warp"] + layout["block"]
+
+
 def _moves(op: Op, site: Site, machine: type[Emitter]) -> list[Move]:
-    """To a plain layout; the totals of all warps to every warp; and back."""
+    """To a plain layout; the totals of all warps, in all CTAs, to every warp; and back."""
     layout, bits = op.operands[0].type.linear, _axis_bits(op)
     simple = plain(layout)
-    totals = without(simple, sum(takewhile(lambda bit: bit not in simple["warp"], bits)))
-    of_warps = [bit for bit in bits if bit in simple["warp"]]
+    of_warps = [bit for bit in bits if bit in _warps(simple)]
+    totals = without(simple, sum(takewhile(lambda bit: bit not in of_warps, bits)))
     together = without(totals, sum(of_warps)).replace(register=[*of_warps, *totals["register"]])
     return [Move.of(op, *step, site, machine) for step in ((layout, simple), (totals, together), (simple, layout))]
 
@@ -59,7 +64,7 @@ class _Scanner:
         """For each item, all that comes before it along `bits`, and itself too if `inclusive`."""
         if not bits:
             return {index: (item, TRUE if inclusive else FALSE) for index, item in items.items()}
-        if bits[0] in layout["warp"]:
+        if bits[0] in _warps(layout):
             before = self._across_warps(items, layout, bits)
             return {i: self.join(before[i], (item, TRUE if inclusive else FALSE)) for i, item in items.items()}
         name = "register" if bits[0] in layout["register"] else "lane"
@@ -106,8 +111,9 @@ class _Scanner:
         """Every warp scans the totals of all, and keeps its own part."""
         e = self.e
         before = self.scan(zipped(self.trade.run(e, self.op, unzipped(items))), self.trade.dst, bits, False)
-        for bit in (bit for bit in bits if bit in layout["warp"]):
-            is_set = e.compare("ne", e.and_(e.thread, 1 << e.lane_bits + layout["warp"].index(bit)), 0)
+        for bit in (bit for bit in bits if bit in _warps(layout)):
+            held = e.spread(*([int(base == bit) for base in layout[name]] for name in ("lane", "warp", "block")))
+            is_set = e.compare("ne", held, 0)
             before = {i: self._choose(is_set, before[i | bit], low) for i, low in before.items() if not i & bit}
         return before
 

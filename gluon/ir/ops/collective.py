@@ -49,7 +49,6 @@ def reduce_return(values: list[DType]) -> None: ...
 @op("tt.scan", Trait.ELEMENTWISE | Trait.ISOLATED, called="associative_scan")
 def scan(srcs: list[TensorType], *, axis: int, reverse: bool = False, regions: list[Block]) -> list[Type]:
     _check_combiner(srcs, axis, regions[0])
-    _check_within_cta("a scan", srcs[0], axis)
     return list(srcs)
 
 
