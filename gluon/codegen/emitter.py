@@ -228,7 +228,7 @@ class Emitter(Instructions, ABC):
 
     @abstractmethod
     def atomic(self, op: Op, pointer: Reg, mask: Reg, operands: Sequence[Tile], wanted: bool) -> Tile:
-        """`operands` holds the values, after the expected ones for a compare-and-swap. Gives the old ones if `wanted`."""
+        """`operands` is the values, after the expected ones of a compare-and-swap. Gives the old ones if `wanted`."""
 
     @abstractmethod
     def math(self, name: str, *args: Reg) -> Reg:

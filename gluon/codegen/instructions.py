@@ -258,6 +258,15 @@ class Instructions(FunctionText):
     def store(self, value: Reg, pointer: Reg) -> None:
         self.effect("void", f"store {value}, {pointer}, align {bit_width(value.type) // 8}", value, pointer)
 
+    def store_when(self, condition: Reg, stores: Sequence[tuple[Reg, Reg]]) -> None:
+        """Each is a value and a pointer."""
+
+        def body() -> None:
+            for value, pointer in stores:
+                self.store(value, pointer)
+
+        self.when(condition, body)
+
     def linear(self, columns: Sequence[int], index: Reg) -> Reg:
         """A GF(2) matrix times a run-time index: a mask and a shift for each diagonal."""
         diagonals: dict[int, int] = {}

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-
 from gluon.codegen.emitter import Emitter
 from gluon.codegen.lower.control import define_callee
 from gluon.codegen.lower.memory import UNUSED
@@ -80,7 +79,7 @@ def parameters(function: Function, tile_spec: Callable[[DescriptorType], TileSpe
 def metadata(unit: Unit, tile_spec: Callable[[DescriptorType], TileSpec], **own: Any) -> Metadata:
     """`own` adds what only the vendor knows, or overrides."""
     module, options = unit.module, unit.options
-    common = {
+    common: dict[str, Any] = {
         "name": entry_name(module.entry),
         "target": unit.target.name,
         "params": tuple(parameters(module.entry, tile_spec)),

@@ -117,11 +117,11 @@ class NvidiaEmitter(Emitter):
 
     def load_remote(self, type: str, offset: Reg, cta: Reg) -> Reg:
         bits = bit_width(type)
-        first_of_program = self.and_(self.cta_in_cluster(), -self.unit.module.num_ctas)
+        rank = self.or_(self.and_(self.cta_in_cluster(), -self.unit.module.num_ctas), cta)
         asm = Asm(self, [f"i{max(bits, 16)}"])
         (word,) = asm.run(
             ".reg .b32 remote",
-            f"mapa.shared::cluster.u32 remote, {asm(self.shared_pointer(offset))}, {asm(self.or_(first_of_program, cta))}",
+            f"mapa.shared::cluster.u32 remote, {asm(self.shared_pointer(offset))}, {asm(rank)}",
             f"ld.shared::cluster.b{bits} $0, [remote]",
         )
         return self.bitcast(self.resize(word, f"i{bits}"), type)
@@ -174,7 +174,7 @@ class NvidiaEmitter(Emitter):
     def math(self, name: str, *args: Reg) -> Reg:
         type = args[0].type
         if type == "double" and name in ("div", "sqrt"):
-            return self.binary("fdiv", *args) if name == "div" else self.intrinsic("sqrt", *args)
+            return self.binary("fdiv", args[0], args[1]) if name == "div" else self.intrinsic("sqrt", *args)
         if type == "float" and name == "exp":
             return self.call(
                 type,

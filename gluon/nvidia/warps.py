@@ -93,7 +93,8 @@ def _plan_region(op: Op, plan: WarpPlan, next_warp: int) -> Region:
     for budget in op.attrs["worker_regs"] or ():
         if not FEWEST_REGISTERS <= budget <= MOST_REGISTERS or budget % 8:
             raise CompilationError(
-                f"a worker's register budget must be a multiple of 8 from {FEWEST_REGISTERS} to {MOST_REGISTERS}, not {budget}"
+                f"a worker's register budget must be a multiple of 8 from {FEWEST_REGISTERS} to {MOST_REGISTERS}, "
+                f"not {budget}"
             )
     return Region(tuple(first_warps), tuple(barriers), _budgets(op, plan, first_warps) if plan.idle_registers else {})
 

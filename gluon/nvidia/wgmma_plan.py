@@ -45,7 +45,8 @@ def _instruction_n(acc: TensorType, dtype: DType, num_warps: int) -> int:
         )
     if num_warps % 4 or layout.warps_per_cta[0] % 4:
         raise CompilationError(
-            f"warpgroup_mma takes groups of 4 warps along M, but the layout has warps_per_cta={list(layout.warps_per_cta)}"
+            f"warpgroup_mma takes groups of 4 warps along M, "
+            f"but the layout has warps_per_cta={list(layout.warps_per_cta)}"
         )
     if acc.linear.coords("warp")[:2] != [[16, 0], [32, 0]]:
         raise CompilationError(f"warpgroup_mma needs an M dimension of at least 64, but the shape is {list(acc.shape)}")
@@ -61,14 +62,15 @@ def _instruction_n(acc: TensorType, dtype: DType, num_warps: int) -> int:
 
 def _check_registers(a: TensorType, acc: TensorType) -> None:
     k_width = 4 // a.dtype.itemsize
-    wanted = layouts.DotOperandLayout(0, acc.layout, k_width)
+    wanted = layouts.DotOperandLayout(0, acc.layout, k_width)  # type: ignore[arg-type]
     is_operand = isinstance(a.layout, layouts.DotOperandLayout) and a.layout.operand_index == 0
     same_threads = a.layout.is_resolved and all(
         a.linear[n] == wanted.linear(a.shape)[n] for n in ("lane", "warp", "block")
     )
     if not same_threads or not (is_operand or layouts.equivalent(a.layout, wanted, a.shape)):
         raise CompilationError(
-            f"A in registers needs the accumulator's operand layout with k_width={k_width}:\n    {wanted}\nnot\n    {a.layout}",
+            f"A in registers needs the accumulator's operand layout with k_width={k_width}:\n"
+            f"    {wanted}\nnot\n    {a.layout}",
             "use gl.convert_layout",
         )
 

@@ -183,13 +183,17 @@ def _cast(kind: OpKind, scalar: Callable[[Emitter, Reg, str], Any]) -> None:
         return [scalar(e, reg, type) for reg in tile]
 
 
+def _conversion(opcode: str) -> Scalar:
+    return lambda e, reg, type: e.cast(opcode, reg, type)
+
+
 _cast(ops.extsi, lambda e, reg, type: e.resize(reg, type, is_signed=True))
 for _kind in (ops.extui, ops.trunci):
     _cast(_kind, Emitter.resize)
 for _kind in (ops.bitcast, ops.int_to_ptr, ops.ptr_to_int):
     _cast(_kind, Emitter.bitcast)
 for _kind in (ops.sitofp, ops.uitofp, ops.fptosi, ops.fptoui):
-    _cast(_kind, lambda e, reg, type, opcode=_kind.name.partition(".")[2]: e.cast(opcode, reg, type))  # type: ignore[misc]
+    _cast(_kind, _conversion(_kind.name.partition(".")[2]))
 
 
 @lowers(ops.extern_elementwise)

@@ -103,11 +103,12 @@ def _share(e: Emitter, op: Op, old: Tile) -> Tile:
     def places(indices: tuple[int, ...] | list[int]) -> list[int]:
         return [basis.solve(index) or 0 for index in indices]
 
-    first = e.spread(*(places(layout[name] if layout else []) for name in ("lane", "warp")), places(ctas))
+    lanes, warps = (places(layout[name] if layout else []) for name in ("lane", "warp"))
+    first = e.spread(lanes, warps, places(ctas))
     slot, owning_cta, start = e.and_(first, (1 << len(local)) - 1), e.lshr(first, len(local)), e.scratch(op)
     registers = places(type.layout.registers(type.shape) if layout else [0])
     offsets = [e.add(start, e.mul(e.xor(slot, register), itemsize)) for register in registers]
-    e.when(e.owns(type), lambda: [e.store(value, e.shared_pointer(at)) for value, at in zip(old, offsets)])
+    e.store_when(e.owns(type), [(value, e.shared_pointer(at)) for value, at in zip(old, offsets)])
     if len(gf2.independent(ctas, of=local)) == len(ctas):
         e.barrier()
         return [e.load(old[0].type, e.shared_pointer(at)) for at in offsets]

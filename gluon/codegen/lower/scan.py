@@ -43,7 +43,7 @@ def _moves(op: Op, site: Site, machine: type[Emitter]) -> list[Move]:
     of_warps = [bit for bit in bits if bit in _warps(simple)]
     totals = without(simple, sum(takewhile(lambda bit: bit not in of_warps, bits)))
     together = without(totals, sum(of_warps)).replace(register=[*of_warps, *totals["register"]])
-    return [Move.of(op, *step, site, machine) for step in ((layout, simple), (totals, together), (simple, layout))]
+    return [Move.of(op, a, b, site, machine) for a, b in ((layout, simple), (totals, together), (simple, layout))]
 
 
 @dataclass

@@ -29,7 +29,7 @@ def _plan(e: NvidiaEmitter, op: Op) -> Transfer:
         side = "the pointers and the mask" if width == count else "the shared layout"
         raise CompilationError(
             f"an asynchronous copy moves 4, 8 or 16 bytes at a time, but {side} keep only {count * itemsize} together",
-            "give each thread more neighbouring elements (size_per_thread), and keep them aligned and under one mask value",
+            "give each thread more neighbouring elements (size_per_thread), aligned and under one mask value",
         )
     assert groups
     return Transfer(place, warps, ctas, access, groups)

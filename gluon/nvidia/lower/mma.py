@@ -39,7 +39,8 @@ def _check(e: NvidiaEmitter, op: Op) -> None:
         e.target.require("fp8", "mma_v2 on fp8")
     if not all(base & dim_mask(a.shape, a.rank - 1) for base in a.linear["lane"][:2]):
         raise CompilationError(
-            f"with k_width={a.layout.k_width}, the K dimension must be at least {4 * a.layout.k_width}, not {a.shape[-1]}"
+            f"with k_width={a.layout.k_width}, the K dimension must be at least {4 * a.layout.k_width}, "
+            f"not {a.shape[-1]}"
         )
 
 

@@ -6,7 +6,7 @@ the workers simply run them in order. Otherwise they loop, and read the next tas
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -113,7 +113,7 @@ def _dispatch(e: NvidiaEmitter, arguments: dict[Value, Tile]) -> None:
     e.loop([], next_task, run)
 
 
-def _first_of(e: NvidiaEmitter, cases: list[tuple[Reg, Callable[[], None]]]) -> None:
+def _first_of(e: NvidiaEmitter, cases: Sequence[tuple[Reg, Callable[[], None]]]) -> None:
     """The last case is taken if no other is."""
     (condition, body), *rest = cases
     e.choose(condition if rest else TRUE, body, lambda: _first_of(e, rest))
@@ -125,7 +125,7 @@ def _run_task(e: NvidiaEmitter, op: Op, arguments: dict[Value, Tile]) -> None:
         _cluster_barrier(e, op)
         return
     region, warp = e.warps.regions[op], e.warp_in_cta()
-    cases, busy = [], set()
+    cases, busy = [], set[int]()
     for worker, (first, count) in enumerate(zip(region.first_warps, op.attrs["worker_warps"])):
         cases.append(
             (e.compare("ult", e.sub(warp, first), count), partial(_run_worker, e, op, first, worker, arguments))
@@ -193,7 +193,7 @@ def _partition(e: NvidiaEmitter, op: Op, index: int, warps: int, first: int, bar
 def _warp_specialize(e: NvidiaEmitter, op: Op, captures: list[Tile]) -> list[Tile]:
     stores = [(part, slot) for value, slots in _slots(e, op) for part, slot in zip(e.tiles[value], slots)]
     if stores:
-        e.when(e.compare("eq", e.thread, 0), lambda: [e.store(*store) for store in stores])
+        e.store_when(e.compare("eq", e.thread, 0), stores)
     if e.warps.dispatches:
         _announce(e, e.warps.tasks.index(op))
     _meet(e)

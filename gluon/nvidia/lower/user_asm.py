@@ -29,7 +29,8 @@ def _parse(op: Op, outputs: list[str], inputs: list[str]) -> list[str]:
     codes = [code.strip() for code in op.attrs["constraints"].split(",") if code.strip() not in ("", "~{memory}")]
     if [code.startswith("=") for code in codes] != [True] * len(outputs) + [False] * len(inputs):
         raise CompilationError(
-            f"the constraints {op.attrs['constraints']!r} must name {len(outputs)} outputs (with =) and then {len(inputs)} inputs",
+            f"the constraints {op.attrs['constraints']!r} must name {len(outputs)} outputs (with =) "
+            f"and then {len(inputs)} inputs",
             "each operand takes one register for each 32 bits of its `pack` elements",
         )
     types: list[str] = []

@@ -168,4 +168,4 @@ def _loop(e: NvidiaEmitter, op: Op, *operands: Any) -> list[Tile]:
         _pass_through(e, [tile])[0] if value.type in totals and tile[0].const is not None else tile
         for value, tile in zip(op["inits"], inits)
     ]
-    return (lower_for if op.kind is ops.for_ else lower_while)(e, op, *bounds, inits)
+    return (lower_for if op.kind is ops.for_ else lower_while)(e, op, *[*bounds, inits])
