@@ -96,6 +96,11 @@ class DescriptorType:
     def rank(self) -> int:
         return len(self.shape)
 
+    @property
+    def tile_shape(self) -> Shape:
+        """What the layout describes: the block, but for any leading extents of 1 that the layout lacks."""
+        return self.shape[-self.layout.rank :]
+
     def __str__(self) -> str:
         return f"tensor descriptor {_describe(self.dtype, self.shape)}"
 

@@ -63,7 +63,7 @@ class tensor_descriptor(base_value):
     @property
     def nbytes_per_cta(self) -> int:
         """The bytes of a block that land in one CTA."""
-        splits = sum(map(bool, self.layout.linear(self.block_shape)["block"]))
+        splits = sum(map(bool, self.layout.linear(self.handle.type.tile_shape)["block"]))
         return self.block_type.nbytes >> splits
 
     @property

@@ -26,13 +26,14 @@ def tile_spec(desc: DescriptorType) -> TileSpec:
     layout = desc.layout
     if not isinstance(layout, layouts.NVMMASharedLayout) or layout.transposed:
         raise CompilationError(f"a tensor descriptor needs an NVMMASharedLayout that is not transposed, not {layout}")
-    if layout.rank != desc.rank:
+    ones = (1,) * (desc.rank - layout.rank)
+    if ones + desc.tile_shape != desc.shape or layout.rank > desc.rank:
         raise CompilationError(f"the descriptor's block has rank {desc.rank}, but its layout has rank {layout.rank}")
     if layout.element_bitwidth != desc.dtype.primitive_bitwidth:
         raise CompilationError(
             f"the descriptor's layout has element_bitwidth={layout.element_bitwidth}, but its dtype is {desc.dtype}"
         )
-    box = layout.tma_box(desc.shape)
+    box = ones + layout.tma_box(desc.tile_shape)
     if box[-1] * desc.dtype.itemsize % 16:
         raise CompilationError(
             f"the last dimension of a TMA block must take a multiple of 16 bytes, not {box[-1] * desc.dtype.itemsize}"
@@ -45,9 +46,9 @@ def plan_boxes(desc: DescriptorType, tile: SharedType) -> list[Box]:
     box, size = tile_spec(desc).box, desc.dtype.itemsize
     if tile.rank != tile.layout.rank:
         raise CompilationError(f"the buffer has rank {tile.rank} but its layout has rank {tile.layout.rank}")
-    own, written = views.offsets(tile.layout, tile.shape, tile.alloc_shape), desc.layout.offsets(desc.shape)
+    own, written = views.offsets(tile.layout, tile.shape, tile.alloc_shape), desc.layout.offsets(desc.tile_shape)
     inside = [dim_shift(desc.shape, dim) + bit for dim, extent in enumerate(box) for bit in range(gf2.log2(extent))]
-    same_ctas = views.blocks(tile.layout, tile.shape, tile.alloc_shape) == desc.layout.linear(desc.shape)["block"]
+    same_ctas = views.blocks(tile.layout, tile.shape, tile.alloc_shape) == desc.layout.linear(desc.tile_shape)["block"]
     cuts_a_box = any(
         interval <= gf2.union(own[bit] for bit in inside) for interval, _ in tile.layout.padding(tile.tile_shape)
     )
@@ -56,7 +57,8 @@ def plan_boxes(desc: DescriptorType, tile: SharedType) -> list[Box]:
             f"the descriptor's layout differs from the buffer's:\n    {desc.layout}\n    {tile.layout}",
             "allocate the buffer with desc.layout",
         )
-    local = cga.shape_per_cta(desc.layout.cga_layout, desc.shape)  # type: ignore[attr-defined]
+    local = cga.shape_per_cta(desc.layout.cga_layout, desc.tile_shape)  # type: ignore[attr-defined]
+    local = (*desc.shape[: -len(local)], *local)
     corners = product(*(range(0, extent, step) for extent, step in zip(local, box)))
     boxes = [Box(corner, gf2.apply(own, flatten(corner, desc.shape)) * size) for corner in corners]
     if any(box.offset % _COPY_ALIGNMENT for box in boxes):

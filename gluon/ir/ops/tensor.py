@@ -96,6 +96,20 @@ def fp4_to_fp(src: TensorType, *, axis: int, result: TensorType) -> Type:
     return check_result(result, result.dtype, shape, infer.fp4_unpacked(src.layout, src.shape, axis))
 
 
+@op("glx.slice", called="slice", syntax=FROM_SOURCE)
+def slice_(src: TensorType, *, axis: int, start: int, result: TensorType) -> Type:
+    check_axis(axis, src.rank)
+    length = result.shape[axis]
+    if length & length - 1 or start % length or not 0 <= start <= src.shape[axis] - length:
+        raise CompilationError(
+            f"cannot slice {length} elements from {start} on out of {src.shape[axis]}",
+            "the length must be a power of two, the start a multiple of it, and both within the tensor",
+        )
+    if not src.layout.is_resolved:
+        raise CompilationError("slice needs a concrete layout, not an automatic one", "use gl.set_auto_layout")
+    return check_result(result, src.dtype, (*src.shape[:axis], length, *src.shape[axis + 1 :]), src.layout)
+
+
 def _relaid(src: Data, result: TensorType) -> Type:
     return check_result(result, element(src), shape_of(src), result.layout)
 

@@ -10,6 +10,7 @@ from gluon.ir import ops
 from gluon.ir.nodes import Op
 from gluon.ir.types import DescriptorType, SharedType
 from gluon.layouts import gf2
+from gluon.layouts.linear import unflatten
 from gluon.nvidia import ops as nv
 from gluon.nvidia.asm import Asm, braces
 from gluon.nvidia.emitter import NvidiaEmitter, nvidia_lowers
@@ -21,11 +22,15 @@ _ELEMENT_TYPES = {"uint32": 2, "int32": 3, "uint64": 4, "int64": 5, "fp16": 6, "
 _PADDED_FP4 = 14
 
 
+def _blocks(type: DescriptorType) -> tuple[int, ...]:
+    return type.layout.linear(type.tile_shape)["block"]
+
+
 def _boxes(
     asm: Asm, type: DescriptorType, tile: SharedType, desc: Tile, coords: list[Tile]
 ) -> Iterator[tuple[str, int]]:
     """For each box, the operand that places it in the tensor, and its offset in the view."""
-    e, blocks = asm.e, type.layout.linear(type.shape).coords("block")
+    e, blocks = asm.e, [unflatten(base, type.shape) for base in _blocks(type)]
     corner = [e.add(coord[0], e.linear([base[dim] for base in blocks], e.cta)) for dim, coord in enumerate(coords)]
     for box in plan_boxes(type, tile):
         at = [e.add(start, step) for start, step in zip(corner, box.coords)]
@@ -42,7 +47,7 @@ def _copies(
 
 def _copy_bits(type: DescriptorType) -> int:
     """The bits of a CTA's index that do not change its part of the block."""
-    return sum(1 << bit for bit, base in enumerate(type.layout.linear(type.shape)["block"]) if not base)
+    return sum(1 << bit for bit, base in enumerate(_blocks(type)) if not base)
 
 
 def _is_first_copy(e: NvidiaEmitter, type: DescriptorType) -> Reg:
@@ -85,7 +90,7 @@ def _store(e: NvidiaEmitter, op: Op, desc: Tile, coords: list[Tile], view: Tile)
 @nvidia_lowers(nv.tma_prefetch)
 def _prefetch(e: NvidiaEmitter, op: Op, desc: Tile, coords: list[Tile], pred: Tile) -> None:
     asm, type = Asm(e), op["desc"].type
-    tile = SharedType(type.dtype.signless, type.shape, type.layout, type.shape)
+    tile = SharedType(type.dtype.signless, type.tile_shape, type.layout, type.tile_shape)
     name = f"cp.async.bulk.prefetch.tensor.{type.rank}d.L2.global"
     asm.run_elected(pred[0], *(f"{name} {tensor}" for tensor, _ in _boxes(asm, type, tile, desc, coords)))
 

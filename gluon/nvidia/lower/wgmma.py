@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from gluon.codegen.emitter import SHARED_BASE
@@ -90,16 +91,16 @@ def _issue(
     acc: Tile,
     use: Reg,
     depths: Sequence[int],
+    corners: Sequence[tuple[int, int]],
 ) -> Tile:
+    """Starts the instructions at these corners of the result. Gives their registers, in the order of `_places`."""
     a_type, b_type, result = op["a"].type.dtype, op["b"].type.dtype, op.result.type
     total = "s32" if result.dtype.is_int() else result.dtype.ir_name
     name = (
         f"wgmma.mma_async.sync.aligned.m64n{plan.n}k{plan.k}.{total}.{PTX_TYPES[a_type.name]}.{PTX_TYPES[b_type.name]}"
     )
     held = Fragments(result, acc)
-    corners = [(m, n) for m, n in held.coords if not m & 8 and not n % plan.n]
-    places = [(m + row, n + j + i) for m, n in corners for j in range(0, plan.n, 8) for row in (0, 8) for i in (0, 1)]
-    words = accumulator_words(e, [held[at] for at in places])
+    words = accumulator_words(e, [held[at] for at in _places(plan, corners)])
     asm, count = Asm(e, [word.type for word in words] if use is FALSE else words), len(words) // len(corners)
     lines = [".reg .b32 low", ".reg .b64 a, b", "wgmma.fence.sync.aligned"]
     for number, (m, n) in enumerate(corners):
@@ -109,8 +110,11 @@ def _issue(
             operand = braces(map(asm, _fragment_words(e, a, m, k, plan.k))) if isinstance(a, Fragments) else "a"
             scale = 1 if k != depths[0] else asm(use) if use.const is None else use.const
             lines.append(f"{name} {outputs}, {operand}, b, {scale}{_suffix(op, plan)}")
-    held.update(places, accumulator_values(e, asm.run(*lines, "wgmma.commit_group.sync.aligned"), acc[0].type))
-    return held.tile()
+    return accumulator_values(e, asm.run(*lines, "wgmma.commit_group.sync.aligned"), acc[0].type)
+
+
+def _places(plan: WgmmaPlan, corners: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    return [(m + row, n + j + i) for m, n in corners for j in range(0, plan.n, 8) for row in (0, 8) for i in (0, 1)]
 
 
 def _fragment_words(e: NvidiaEmitter, a: Fragments, m: int, k: int, depth: int) -> Tile:
@@ -125,15 +129,21 @@ def _mma(e: NvidiaEmitter, op: Op, a_tile: Tile, b_tile: Tile, acc: Tile, use_ac
     a = _shared_operand(e, op, "a", a_tile, plan.a) if plan.a else Fragments(a_type, a_tile)
     b = _shared_operand(e, op, "b", b_tile, plan.b)
     use = FALSE if all(value.const == 0 for value in acc) else use_acc[0] if use_acc else TRUE
-    run = op.attrs["max_num_imprecise_acc"]
+    held, run = Fragments(op.result.type, acc), op.attrs["max_num_imprecise_acc"]
+    corners = [(m, n) for m, n in held.coords if not m & 8 and not n % plan.n]
     if not (a_type.dtype.is_fp8() and acc[0].type == "float" and 0 < run <= depth):
-        return _issue(e, op, plan, a, b, acc, use, range(0, depth, plan.k))
+        held.update(_places(plan, corners), _issue(e, op, plan, a, b, acc, use, range(0, depth, plan.k), corners))
+        return held.tile()
     # fp8 products are summed with fewer bits than a float has, so each run of them is added to the total apart.
+    # One instruction's columns at a time keeps the second set of registers small.
     run = -(-run // plan.k) * plan.k
-    for start in range(0, depth, run):
-        (part,) = _wait(e, [_issue(e, op, plan, a, b, acc, FALSE, range(start, min(start + run, depth), plan.k))], 0)
-        acc, use = [e.select(use, e.binary("fadd", old, new), new) for old, new in zip(acc, part)], TRUE
-    return acc
+    for corner, start in product(corners, range(0, depth, run)):
+        depths, places = range(start, min(start + run, depth), plan.k), _places(plan, [corner])
+        (part,) = _wait(e, [_issue(e, op, plan, a, b, acc, FALSE, depths, [corner])], 0)
+        adds = TRUE if start else use
+        sums = [e.select(adds, e.binary("fadd", held[at], new), new) for at, new in zip(places, part)]
+        held.update(places, _pass_through(e, [sums])[0])
+    return held.tile()
 
 
 def _pass_through(e: NvidiaEmitter, tiles: list[Tile], *lines: str) -> list[Tile]:
