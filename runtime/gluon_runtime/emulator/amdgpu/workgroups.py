@@ -70,7 +70,7 @@ class Workgroups(Cohort):
 
     def fault(self, kind: FaultKind, headline: str, sides: Iterable[Side], advice: str = "") -> KernelFault:
         if kind == "deadlock":
-            spinning = {wave for waves in self.spinning.values() for wave in waves}
+            spinning = {wave for _, waves in self.spinning for wave in waves}
             places = sorted({place for wave, place in self.polled.items() if wave in spinning})
             sides = [*sides, *((self._describe_barrier(place), None) for place in places)]
         return super().fault(kind, headline, sides, advice)

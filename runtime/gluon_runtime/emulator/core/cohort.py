@@ -103,7 +103,7 @@ class Cohort:
         self.in_flight = InFlight()
         self.barriers: dict[Hashable, WarpBarrier] = {}
         self.steps = 0
-        self.spinning: dict[Origin, Sequence[int]] = {}  # the polls that saw nothing new in this turn
+        self.spinning: list[tuple[Origin, Sequence[int]]] = []  # the polls that saw nothing new in this round
         self._polls: dict[Hashable, bytes] = {}
         self._visits: dict[int, dict[int, int]] = {}
         self.clocks.reset()
@@ -172,7 +172,7 @@ class Cohort:
         key, seen = (strand.pc, strand.warps.start), b"".join(array.tobytes() for array in observed)
         if self._polls.get(key) == seen:
             strand.resting = True
-            self.spinning[self.origin] = strand.warps_of(lanes)
+            self.spinning.append((self.origin, strand.warps_of(lanes)))
         self._polls[key] = seen
 
     # Barriers

@@ -24,7 +24,7 @@ _SHUFFLED_TURNS = (1, 4, 16, 64, 1_000)
 
 def run_round(cohort: Cohort) -> bool:
     """Give every strand a turn. Returns False if the cohort only waits or spins."""
-    cohort.spinning = {}
+    cohort.spinning = []
     busy = False
     for strand in cohort.strands:
         strand.resting = False
@@ -54,7 +54,7 @@ def whereabouts(cohort: Cohort) -> list[Side]:
     places: dict[tuple, list[int]] = {}
     notes: list[Side] = []
     for strand in cohort.strands:
-        if strand.pc == len(cohort.kernel.steps):
+        if strand.pc == len(cohort.kernel.steps) and not strand.wait:
             continue
         state = "running"
         if strand.wait:
@@ -67,8 +67,8 @@ def whereabouts(cohort: Cohort) -> list[Side]:
             continue
         origin = cohort.kernel.steps[strand.pc - (strand.wait is not None and not strand.wait.retry)].origin
         places.setdefault((state, origin), []).extend(strand.warps_of(strand.lanes))
-    for origin, warps in cohort.spinning.items():
-        places["spinning on memory that does not change", origin] = list(warps)
+    for origin, warps in cohort.spinning:
+        places.setdefault(("spinning on memory that does not change", origin), []).extend(warps)
     found: list[Side] = [(f"{cohort.name_warps(warps)}, {state}", origin) for (state, origin), warps in places.items()]
     return found + notes + ([(f"{cohort.name_warps(cohort.ended_warps)} ended", None)] if cohort.ended_warps else [])
 

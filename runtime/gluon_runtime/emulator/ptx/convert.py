@@ -58,7 +58,21 @@ def _reader(op: Opcode, element: str) -> Callable:
         return lambda x: values_of(element).take(x)
     if DTYPES[element].itemsize < 8:
         return lambda x: x.astype(np.float64)
-    return lambda x: to_odd(*two_sum((x >> 32).astype(np.float64) * 2.0**32, (x & 0xFFFFFFFF).astype(np.float64)))
+    if op.types[0] == "f64":
+        return lambda x: _directed(*_in_two_parts(x), op.pick("rz", "rm", "rp"))
+    return lambda x: to_odd(*_in_two_parts(x))
+
+
+def _in_two_parts(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The float64 nearest to a 64-bit integer, and the rest."""
+    return two_sum((x >> 32).astype(np.float64) * 2.0**32, (x & 0xFFFFFFFF).astype(np.float64))
+
+
+def _directed(nearest: np.ndarray, error: np.ndarray, rounding: str) -> np.ndarray:
+    if not rounding:
+        return nearest
+    goal = {"rz": 0.0, "rm": -np.inf, "rp": np.inf}[rounding]
+    return np.where(np.sign(error) == np.sign(goal - nearest), np.nextafter(nearest, goal), nearest)
 
 
 def _to_integer(x: np.ndarray, dtype: np.dtype) -> np.ndarray:

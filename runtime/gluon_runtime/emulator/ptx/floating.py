@@ -91,7 +91,18 @@ def _arithmetic(op: Opcode) -> Formula:
             return exactly(in_rationals, direction, nearest(*values), *values)
         return narrow(in_double(*(value.astype(np.float64) for value in values)), values[0].dtype, direction)
 
-    return _finish(op, directed if rounding else nearest, operands)
+    function = directed if rounding else nearest
+    return _mixed(op, function, operands) if len(op.types) == 2 else _finish(op, function, operands)
+
+
+def _mixed(op: Opcode, function: Callable, operands: int) -> Formula:
+    """As in `fma.rn.f32.f16`: the result and the last operand are float32, and the others are widened first."""
+
+    def widened(*values: np.ndarray) -> np.ndarray:
+        result = function(*(value.astype(np.float32, copy=False) for value in values))
+        return clamp_unit(result) if "sat" in op else result
+
+    return Formula(widened, ("f32",), (*[op.type] * (operands - 1), "f32"))
 
 
 _APPROXIMATE: dict[str, Callable] = {
