@@ -7,6 +7,7 @@
     attr-dict     in braces: the attributes that the format names nowhere else, and the tags
     type($name)   the operand's type; also type(operands), type(results), and type(result) if all results share one
     tensor($name) the operand's type, which counts as absent for a scalar
+    pairs($a,$b)  two variadic operands of one length, as `%a0[%b0], %a1[%b1]`
     signature     (type(operands)) -> type(results)
 
 Anything else stands for itself. An operation without a format is written in MLIR's generic form.

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
+from typing import NamedTuple
 
 from gluon.codegen.emitter import Emitter
 from gluon.codegen.registry import Lowerings, lowers
@@ -64,6 +66,14 @@ def _shared_memory(itemsize: int, has_stmatrix: bool) -> SharedMemory:
     return SharedMemory(both if has_stmatrix else vectors, both)
 
 
+class Reservation(NamedTuple):
+    """The kernel's columns of tensor memory. `ctas` is 2 if pairs of CTAs work together."""
+
+    base: Reg
+    columns: int
+    ctas: int
+
+
 class NvidiaEmitter(Emitter):
     lowerings = nvidia_lowers
     cta_scope = 'syncscope("block")'
@@ -72,6 +82,7 @@ class NvidiaEmitter(Emitter):
         super().__init__(unit, function)
         self.warps = warps or WarpPlan(self.num_warps, self.num_warps)
         self.barrier_id = 0
+        self.tensor_memory = Reservation(i32(0), 0, 1)
         self.global_scratch = Reg("ptr addrspace(1)", "%global_scratch")
         self._thread = self.special("tid.x")
         self._thread.bits = (1 << gf2.log2(self.warps.total * 32)) - 1
@@ -164,6 +175,10 @@ class NvidiaEmitter(Emitter):
 
     def atomic_width(self, op: Op) -> int:
         return global_memory.atomic_width(self, op)
+
+    @contextmanager
+    def ordering(self, op: Op, count: int) -> Iterator[Op]:
+        yield from global_memory.ordering(self, op, count)
 
     def atomic(self, op: Op, pointer: Reg, mask: Reg, operands: Sequence[Tile], wanted: bool) -> Tile:
         return global_memory.atomic(self, op, pointer, mask, operands)

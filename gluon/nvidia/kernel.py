@@ -13,12 +13,12 @@ from gluon.core.errors import CompilationError, located
 from gluon.ir.backend import Compiled, Observer, Target
 from gluon.ir.nodes import Module, Op
 from gluon.ir.types import DescriptorType
-from gluon.nvidia import binary, toolkit
+from gluon.nvidia import binary, columns, pairs, toolkit
 from gluon.nvidia import ops as nv
 from gluon.nvidia.asm import Asm
 from gluon.nvidia.backend import NvidiaOptions
 from gluon.nvidia.emitter import NvidiaEmitter
-from gluon.nvidia.lower import partitions, wgmma
+from gluon.nvidia.lower import approximate, partitions, tensor_memory, wgmma
 from gluon.nvidia.lower.tma import TENSOR_MAP_BYTES
 from gluon.nvidia.targets import architecture
 from gluon.nvidia.tma_plan import tile_spec
@@ -35,14 +35,17 @@ scratch_bytes = partial(kernel.scratch_bytes, NvidiaEmitter)
 
 def prepare(module: Module) -> None:
     kernel.mark_unused_atomics(module)
+    approximate.mark_flushing_exponentials(module)
     wgmma.make_asynchronous(module)
-    partitions.mark_stored_captures(module)
+    pairs.synchronize_pairs(module)
     if any(map(_reaches_other_ctas, module.walk())):
         _leave_together(module)
+    columns.allocate_columns(module)
+    partitions.mark_stored_captures(module)
 
 
 def _reaches_other_ctas(op: Op) -> bool:
-    return op.kind in (nv.tma_multicast, nv.arrive_remote) or op.attrs.get("ctas", 1) > 1
+    return op.kind in (nv.tma_multicast, nv.arrive_remote) or op.attrs.get("ctas", 1) > 1 or pairs.is_paired(op)
 
 
 def _leave_together(module: Module) -> None:
@@ -73,6 +76,7 @@ def _arguments(e: NvidiaEmitter) -> tuple[list[str], list[Tile]]:
 
 def _define_entry(e: NvidiaEmitter) -> str:
     declared, tiles = _arguments(e)
+    tensor_memory.reserve(e)
     partitions.lower_kernel_body(e, tiles)
     e.effect("void", "ret void")
     if e.unit.global_scratch:
@@ -112,7 +116,7 @@ def compile_kernel(module: Module, plan: Plan, target: Target, options: NvidiaOp
                 "warp_specialize inside control flow needs 4 more bytes of shared memory than are left"
             )
         kernel.define_callees(NvidiaEmitter, unit)
-        unit.definitions.append(_define_entry(NvidiaEmitter(unit, module.entry, warps)))
+        unit.definitions.append(_define_entry(e := NvidiaEmitter(unit, module.entry, warps)))
         text = unit.text(_TRIPLE)
         edited = observe("llir", text)
         product = _generate_ptx(unit, edited or text, is_ours=edited is None)
@@ -120,6 +124,8 @@ def compile_kernel(module: Module, plan: Plan, target: Target, options: NvidiaOp
         ptx, debug = observe("ptx", ptx) or ptx, unit.debug_table()
         cubin = binary.assemble(ptx, architecture(target), options.enable_fp_fusion, debug)
         own = {"num_warps": warps.total, "cluster_size": options.cluster_size, "shared": shared}
+        if reserved := e.tensor_memory.columns:
+            own |= {"tmem_columns": reserved, "shared": max(shared, tensor_memory.ADDRESS_BYTES)}
         metadata = kernel.metadata(unit, tile_spec, n_regs=cubin.registers, n_spills=cubin.spills, **own)
     asm = {"llir": product.llir, "ptx": ptx, "cubin": cubin.code}
     return Compiled(Program(metadata, cubin.code, ptx, debug), asm, unit.report, cubin.notes)

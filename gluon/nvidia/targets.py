@@ -6,13 +6,16 @@ _AMPERE = frozenset({"nvidia", "mma_v2", "async_copy", "mbarrier", "warp_special
 _ADA = _AMPERE | {"fp8"}
 _WITH_TMA = _ADA | {"tma", "descriptors", "mbarrier_tx", "stmatrix", "clusters", "pdl", "setmaxnreg"}
 _HOPPER = _WITH_TMA | {"wgmma"}
-_BLACKWELL = _WITH_TMA | {"tcgen05", "tma_gather", "f32x2"}
+_GEFORCE_BLACKWELL = _WITH_TMA | {"tma_gather", "f32x2"}
+_BLACKWELL = _GEFORCE_BLACKWELL | {"tcgen05", "tma_scatter"}
 _ELSEWHERE = {
     "fp8": "sm_89 or later",
     **dict.fromkeys(_WITH_TMA - _ADA, "sm_90 (Hopper) or later"),
     "fp8_fnuz": "an AMD GPU such as gfx942",
     "wgmma": "sm_90 (Hopper)",
-    **dict.fromkeys(_BLACKWELL - _WITH_TMA, "sm_100 or sm_103 (Blackwell)"),
+    **dict.fromkeys(_GEFORCE_BLACKWELL - _WITH_TMA, "sm_100 (Blackwell) or later"),
+    **dict.fromkeys(_BLACKWELL - _GEFORCE_BLACKWELL, "sm_100 or sm_103 (Blackwell)"),
+    "tcgen05_int8": "sm_100",
 }
 
 
@@ -29,10 +32,10 @@ TARGETS = {
         _target(87, 163, _AMPERE),
         _target(89, 99, _ADA),
         _target(90, 227, _HOPPER),
-        _target(100, 227, _BLACKWELL),
+        _target(100, 227, _BLACKWELL | {"tcgen05_int8"}),
         _target(103, 227, _BLACKWELL),
-        _target(120, 99, _WITH_TMA),
-        _target(121, 99, _WITH_TMA),
+        _target(120, 99, _GEFORCE_BLACKWELL),
+        _target(121, 99, _GEFORCE_BLACKWELL),
     )
 }
 

@@ -8,7 +8,7 @@ from itertools import product
 
 from gluon import layouts
 from gluon.core.errors import CompilationError
-from gluon.ir.types import DescriptorType, SharedType
+from gluon.ir.types import DescriptorType, SharedType, TensorType
 from gluon.layouts import cga, gf2, views
 from gluon.layouts.linear import Shape, dim_shift, flatten
 from gluon_runtime.program import TileSpec
@@ -53,10 +53,7 @@ def plan_boxes(desc: DescriptorType, tile: SharedType) -> list[Box]:
         interval <= gf2.union(own[bit] for bit in inside) for interval, _ in tile.layout.padding(tile.tile_shape)
     )
     if any(own[bit] != written[bit] for bit in inside) or not same_ctas or cuts_a_box:
-        raise CompilationError(
-            f"the descriptor's layout differs from the buffer's:\n    {desc.layout}\n    {tile.layout}",
-            "allocate the buffer with desc.layout",
-        )
+        raise _other_layout(desc, tile)
     local = cga.shape_per_cta(desc.layout.cga_layout, desc.tile_shape)  # type: ignore[attr-defined]
     local = (*desc.shape[: -len(local)], *local)
     corners = product(*(range(0, extent, step) for extent, step in zip(local, box)))
@@ -66,3 +63,45 @@ def plan_boxes(desc: DescriptorType, tile: SharedType) -> list[Box]:
             f"TMA needs each piece of the block on a multiple of {_COPY_ALIGNMENT} bytes of shared memory"
         )
     return boxes
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A gather or scatter. Offsets are bytes from the view's origin, before swizzling."""
+
+    warps: list[int]  # the offset that each bit of the warp's index adds
+    copies: list[tuple[list[int], int, int]]  # the registers with four rows' numbers, the first column, the offset
+
+
+@lru_cache(maxsize=256)
+def plan_rows(desc: DescriptorType, rows: TensorType, tile: SharedType) -> Rows:
+    spec, layout, size = tile_spec(desc), rows.linear, desc.dtype.itemsize
+    registers = {row: number for number, row in enumerate(rows.layout.registers(rows.shape))}
+    if any(layout["lane"]) or not {1, 2} <= registers.keys() or gf2.union(layout["warp"]) & gf2.union(registers):
+        raise CompilationError(
+            f"x_offsets needs a layout in which all lanes of a warp hold the same rows, in runs of 4, not {rows.layout}",
+            "use gl.SliceLayout(0, gl.BlockedLayout([1, 4], [32, 1], [1, num_warps], [1, 0]))",
+        )
+    own, written = views.offsets(tile.layout, tile.shape, tile.alloc_shape), desc.layout.offsets(tile.shape)
+    first_row = dim_shift(tile.shape, 0)
+    inside = [*range(gf2.log2(spec.box[1])), *range(first_row, first_row + 3)]
+    if any(own[bit] != written[bit] for bit in inside) or tile.layout.padding(tile.tile_shape):
+        raise _other_layout(desc, tile)
+    blocks = views.blocks(tile.layout, tile.shape, tile.alloc_shape)
+    if any(blocks + layout["block"]) and blocks != tuple(row << first_row for row in layout["block"]):
+        raise CompilationError("CTAs must share out the buffer's rows as they do x_offsets, and not its columns")
+    plain = [offset * size ^ (offset * size >> 7 & max(spec.swizzle // 16 - 1, 0)) << 4 for offset in own]
+    copies = [
+        ([registers[row + step] for step in range(4)], column, gf2.apply(plain, row << first_row | column))
+        for row in registers
+        if not row % 4
+        for column in range(0, tile.shape[1], spec.box[1])
+    ]
+    return Rows([gf2.apply(plain, row << first_row) for row in layout["warp"]], copies)
+
+
+def _other_layout(desc: DescriptorType, tile: SharedType) -> CompilationError:
+    return CompilationError(
+        f"the descriptor's layout differs from the buffer's:\n    {desc.layout}\n    {tile.layout}",
+        "allocate the buffer with desc.layout",
+    )

@@ -11,7 +11,7 @@ from gluon.ir.nodes import Block, Module, Op
 from gluon.ir.types import SharedType
 from gluon.passes.allocation import SharedMemory
 from gluon.passes.editing import effects, make
-from gluon.passes.hazards import ENTRY, Access, Accesses, Event, Guard, Hazard
+from gluon.passes.hazards import ENTRY, OWNERS, Access, Accesses, Event, Guard, Hazard
 from gluon.passes.in_flight import ASYNC
 
 MANUAL = "glx.manual"
@@ -72,13 +72,14 @@ class _Barriers(Guard):
         leaves: list[Access] = []
         traits = op.kind.traits
         elected = bool(traits & Trait.ELECTED)
+        owners = (op.tags or {}).get(OWNERS, elected)
         active = traits & (_GLOBAL | Trait.COMPLETES | Trait.FENCE)
         for value, effect in effects(op):
             if effect is not Effect.KEEP:
                 own, conflicts = _MODES[effect]
-                meets += self.accesses(value, conflicts, elected)
+                meets += self.accesses(value, conflicts, owners)
                 # A barrier does nothing for an access in flight. It becomes pending at the wait for it.
-                leaves += () if effect in ASYNC else self.accesses(value, own, elected)
+                leaves += () if effect in ASYNC else self.accesses(value, own, owners)
                 active = True
         if traits & Trait.WRITES_GLOBAL:
             meets.append(AWAITED_GLOBAL)
@@ -150,7 +151,7 @@ class _Fences(Guard):
                 leaves |= self.run(region, {ENTRY: op}, meets)
             leaves.pop(ENTRY, None)
         for value, effect in effects(op):
-            if effect is Effect.ASYNC_WRITE and op.kind.traits & Trait.ELECTED:
+            if effect is Effect.ASYNC_WRITE and op.kind.traits & Trait.SPEAKS_FOR_ALL:
                 if isinstance(value.type, SharedType) and not _is_manual(op):
                     meets |= dict.fromkeys(self.accesses(value, WRITE), op)
             elif effect in (Effect.READ, Effect.WRITE, Effect.ASYNC_WRITE):

@@ -17,6 +17,7 @@ from gluon.passes.allocation import SharedMemory
 from gluon.passes.editing import LOOPS
 
 EXTENT = "glx.extent"  # (start, end) of an allocation in another memory than shared, in any unit; else it may be all
+OWNERS = "glx.owners"  # operations with equal values of this tag give each place to the same warp, and need no barrier
 _EVERYTHING = 1 << 62
 
 
@@ -27,7 +28,7 @@ class Access(NamedTuple):
     start: int
     end: int
     modes: int
-    elected: bool = False
+    owners: int = 0  # accesses with the same owners are in order; 1 (True) is the elected thread, and 0 is anyone
 
 
 ENTRY = Access("entry", 0, 0, 0)  # stands for whatever was pending before a region
@@ -49,10 +50,10 @@ class Hazard(NamedTuple):
 
 
 def _hazard(pending: Accesses, meets: Accesses) -> Hazard | None:
-    for (space, start, end, modes, elected), later in meets.items():
+    for (space, start, end, modes, owners), later in meets.items():
         for old, earlier in pending.items():
             if old.modes & modes and old.start < end and start < old.end and old.space == space:
-                if not (elected and old.elected):
+                if not (owners and owners == old.owners):
                     return Hazard(old, earlier, later)
     return None
 
@@ -107,7 +108,7 @@ class Guard(ABC):
             leaves = pending | {ENTRY: loop}  # it may make no trip
         return Event(exposed, leaves.pop(ENTRY, None) is None, leaves)
 
-    def accesses(self, view: Value, modes: int, elected: bool = False) -> list[Access]:
+    def accesses(self, view: Value, modes: int, owners: int = 0) -> list[Access]:
         found = []
         for root, start, end, _ in self.shared.liveness.places.get(view, ()):
             if isinstance(view.type, SharedType):
@@ -115,7 +116,7 @@ class Guard(ABC):
                 start, end = buffer.offset + start, buffer.offset + end
             else:
                 start, end = (root.tags or {}).get(EXTENT, (0, _EVERYTHING))
-            found.append(Access(type(view.type), start, end, modes, elected))
+            found.append(Access(type(view.type), start, end, modes, owners))
         return found
 
     def scratch(self, op: Op, modes: int) -> Access | None:

@@ -157,7 +157,7 @@ def _stage_stride(type: SharedType, dim: int) -> int:
 
 
 @lowers(ops.memdesc_index)
-def _index(e: Emitter, op: Op, view: Tile, index: Tile) -> Tile:
+def index(e: Emitter, op: Op, view: Tile, index: Tile) -> Tile:
     type = op["src"].type
     if type.rank > type.layout.rank:
         return [e.add(view[0], e.mul(index[0], _stage_stride(type, 0))), view[1]]
@@ -180,7 +180,7 @@ def _relabel(e: Emitter, op: Op, view: Tile) -> Tile:
 
 
 @lowers(ops.memdesc_reinterpret)
-def _reinterpret(e: Emitter, op: Op, view: Tile) -> Tile:
+def reinterpret(e: Emitter, op: Op, view: Tile) -> Tile:
     return [view_address(e, op["src"].type, view), i32(0)]
 
 

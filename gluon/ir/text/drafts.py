@@ -71,6 +71,8 @@ def _read_piece(p: Parser, draft: Draft, piece: Piece, optional: bool = False) -
         draft.arguments[subject] = p.uses(at_least_one=optional)
     elif role == "operand":
         draft.arguments[subject] = p.use()
+    elif role == "pairs":
+        draft.arguments.update(zip(subject, map(list, zip(*p.separated(lambda: _read_pair(p))))))
     elif role == "attribute":
         draft.attrs[subject] = _read_inline(p, form.attributes[subject], form.kind.attributes[subject])
     elif role == "attr-dict":
@@ -87,6 +89,14 @@ def _read_piece(p: Parser, draft: Draft, piece: Piece, optional: bool = False) -
             p.check_types(draft.values(subject), [given], start)
     else:
         p.types_of(draft.operands() if role == "operands" else draft.values(subject))
+
+
+def _read_pair(p: Parser) -> tuple[Value, Value]:
+    first = p.use()
+    p.expect("[")
+    second = p.use()
+    p.expect("]")
+    return first, second
 
 
 def _read_group(p: Parser, draft: Draft, pieces: list[Piece]) -> None:

@@ -11,14 +11,14 @@ from gluon.ir.declare import OpKind
 from gluon.ir.syntax import AS_DECLARED, RESULT_DTYPE, Attr, Syntax
 
 SEGMENTS = "operandSegmentSizes"
-_PIECE = re.compile(r"( *\[\[|\]\](?!\])| *attr-dict|signature|(?:type|tensor)\(\$?\w+\)|\$\w+)")
+_PIECE = re.compile(r"( *\[\[|\]\](?!\])| *attr-dict|signature|(?:type|tensor)\(\$?\w+\)|pairs\(\$\w+,\$\w+\)|\$\w+)")
 
 
 class Piece(NamedTuple):
     """`role` and what `subject` then is:
 
     "text", the text; "operand", "type" and "tensor", a parameter's position; "attribute", its Python name; "group",
-    a list of pieces. "attr-dict", "signature", "operands", "result" and "results" have none.
+    a list of pieces; "pairs", two positions. "attr-dict", "signature", "operands", "result" and "results" have none.
     """
 
     role: str
@@ -55,7 +55,8 @@ class Form:
             else:
                 stack[-1].append(self._read_piece(text))
         pieces = list(_flatten(stack[0]))
-        operands = sorted(piece.subject for piece in pieces if piece.role == "operand")
+        paired = [position for piece in pieces if piece.role == "pairs" for position in piece.subject]
+        operands = sorted(paired + [piece.subject for piece in pieces if piece.role == "operand"])
         if len(stack) > 1 or Piece("attr-dict") not in pieces or operands != list(range(len(self.kind.parameters))):
             raise ValueError(f"the format of {self.kind.name} needs balanced groups, attr-dict and each operand once")
         return stack[0]
@@ -67,6 +68,8 @@ class Form:
             return Piece(text[5:-1])
         if not _PIECE.fullmatch(text):
             return Piece("text", text)
+        if text.startswith("pairs("):
+            return Piece("pairs", [self.kind.position[name] for name in re.findall(r"\$(\w+)", text)])
         role, _, name = text.rstrip(")").partition("$")
         if name in self.kind.position:
             return Piece(role.rstrip("(") or "operand", self.kind.position[name])

@@ -182,6 +182,8 @@ def _part(form: Form, piece: Piece) -> Part:
         return lambda p, op, args: p.inline(form.attributes[subject], op.attrs[subject])
     if role == "attr-dict":
         return lambda p, op, args: p.braces(p.entries(op, form.in_braces), op.tags) if op.attrs or op.tags else ""
+    if role == "pairs":
+        return lambda p, op, args: ", ".join(f"{p.use(a)}[{p.use(b)}]" for a, b in zip(*(args[i] for i in subject)))
     if subject is None:
         return _WHOLE_OP[role]
     if form.kind.parameters[subject].variadic:
@@ -207,6 +209,8 @@ def _is_present(form: Form, piece: Piece, op: Op, arguments: list[Any]) -> bool:
         return subject not in form.defaults or op.attrs[subject] != form.defaults[subject]
     if role == "tensor":
         return not isinstance(arguments[subject].type, DType)
+    if role == "pairs":
+        return bool(arguments[subject[0]])
     if role in ("operand", "type"):
         return bool(arguments[subject])
     return bool(op.operands if role == "operands" else op.results if role in ("result", "results") else None)

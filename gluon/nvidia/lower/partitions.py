@@ -32,7 +32,7 @@ def mark_stored_captures(module: Module) -> None:
     for op in module.entry.body.walk():
         is_scalar = not any(isinstance(result.type, TensorType) for result in op.results)
         repeatable = op.kind.pure and op.attrs.get("pure", True) and not op.regions and known.issuperset(op.operands)
-        if op.kind is ops.local_alloc or (repeatable and is_scalar):
+        if op.kind in (ops.local_alloc, nv.tmem_alloc) or (repeatable and is_scalar):
             known.update(op.results)
         elif op.kind is ops.warp_specialize:
             stored = tuple(number for number, value in enumerate(op.operands) if value not in known)

@@ -1,0 +1,50 @@
+"""Builtins for sm_100 and sm_103: tensor memory, tcgen05 MMAs, TMA gathers and packed floats."""
+
+from gluon.language.nvidia.blackwell import float2, tma
+from gluon.language.nvidia.blackwell.float2 import add2, fma2, mul2, sub2
+from gluon.language.nvidia.blackwell.tcgen05 import tcgen05_commit, tcgen05_copy, tcgen05_mma, tcgen05_mma_scaled
+from gluon.language.nvidia.blackwell.tensor_memory import (
+    allocate_tensor_memory,
+    tensor_memory_descriptor,
+    tensor_memory_descriptor_type,
+)
+from gluon.language.nvidia.hopper import (
+    allocate_mbarrier,
+    async_copy,
+    cluster,
+    fence_async_shared,
+    grid_dependency_wait,
+    launch_dependents,
+    mbarrier,
+    mma_v2,
+    named_barrier,
+)
+from gluon.layouts import TensorMemoryLayout, TensorMemoryScalesLayout, get_tmem_reg_layout
+
+__all__ = [
+    "TensorMemoryLayout",
+    "TensorMemoryScalesLayout",
+    "add2",
+    "allocate_mbarrier",
+    "allocate_tensor_memory",
+    "async_copy",
+    "cluster",
+    "fence_async_shared",
+    "float2",
+    "fma2",
+    "get_tmem_reg_layout",
+    "grid_dependency_wait",
+    "launch_dependents",
+    "mbarrier",
+    "mma_v2",
+    "mul2",
+    "named_barrier",
+    "sub2",
+    "tcgen05_commit",
+    "tcgen05_copy",
+    "tcgen05_mma",
+    "tcgen05_mma_scaled",
+    "tensor_memory_descriptor",
+    "tensor_memory_descriptor_type",
+    "tma",
+]

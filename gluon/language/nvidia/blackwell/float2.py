@@ -1,0 +1,152 @@
+"""Arithmetic on two float32 values in one instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gluon.core.dtypes import float32, int64
+from gluon.core.errors import CompilationError
+from gluon.language import casts, collectives, expect, shapes
+from gluon.language.constants import Tuple
+from gluon.language.context import builder
+from gluon.language.math import inline_asm_elementwise
+from gluon.language.values import base_value, describe, tensor
+
+__all__ = ["Float2Tensor", "fma", "full_like", "pack", "pack2", "unpack", "unpack2"]
+
+_NAMES = {"add": "add.f32x2", "sub": "sub.f32x2", "mul": "mul.f32x2", "fma": "fma.rn.f32x2"}
+
+
+def _on_words(name: str, *words: tensor) -> tensor:
+    builder().site.target.require("f32x2", "arithmetic on pairs of floats")
+    operands = ", ".join(f"${number}" for number in range(len(words) + 1))
+    return inline_asm_elementwise(f"{_NAMES[name]} {operands};", "=l" + ",l" * len(words), words, int64, True, 1)
+
+
+def _on_pairs(name: str, *operands: Any) -> Float2Tensor:
+    mend = "make one with float2.pack, pack2 or full_like"
+    pairs = [expect.instance(x, Float2Tensor, f"each operand of this {name}", "a Float2Tensor", mend) for x in operands]
+    return Float2Tensor(_on_words(name, *(x.value for x in pairs)))
+
+
+def _add_words(a: tensor, b: tensor) -> tensor:
+    return _on_words("add", a, b)
+
+
+class Float2Tensor(base_value):
+    """A tensor of pairs of float32. `value` holds each pair as an int64."""
+
+    __slots__ = ("value",)
+    _mend = "get its floats with float2.unpack(x, axis) or float2.unpack2(x)"
+
+    def __init__(self, value: tensor) -> None:
+        if not isinstance(value, tensor) or value.dtype.signless is not int64:
+            raise CompilationError(f"a Float2Tensor is made of an int64 tensor, not of {describe(value)}")
+        self.value = value
+
+    def _parts(self) -> Sequence[Any]:
+        return (self.value,)
+
+    def _describe(self) -> str:
+        return f"a Float2Tensor {list(self.value.shape)}"
+
+    def __add__(self, rhs: Float2Tensor) -> Float2Tensor:
+        return _on_pairs("add", self, rhs)
+
+    def __sub__(self, rhs: Float2Tensor) -> Float2Tensor:
+        return _on_pairs("sub", self, rhs)
+
+    def __mul__(self, rhs: Float2Tensor) -> Float2Tensor:
+        return _on_pairs("mul", self, rhs)
+
+    def sum(self, axis: int) -> Float2Tensor:
+        """The sums of the first and of the second floats."""
+        return Float2Tensor(collectives.reduce(self.value, axis, _add_words))
+
+
+def _floats(value: Any, what: str) -> tensor:
+    x = casts.to_tensor(value)
+    if x.dtype is not float32:
+        raise CompilationError(f"{what} must have the dtype fp32, not {x.dtype}", "convert it with .to(gl.float32)")
+    return x
+
+
+def pack2(x0: tensor, x1: tensor) -> Float2Tensor:
+    """Pairs the elements of two tensors."""
+    halves = [_floats(x, "each half of a pair") for x in (x0, x1)]
+    return Float2Tensor(inline_asm_elementwise("mov.b64 $0, {$1, $2};", "=l,r,r", halves, int64, True, 1))
+
+
+def unpack2(x: Float2Tensor) -> Tuple:
+    """The first floats, and the second."""
+    words = [expect.instance(x, Float2Tensor, "the argument", "a Float2Tensor").value]
+    return inline_asm_elementwise("mov.b64 {$0, $1}, $2;", "=r,=r,l", words, [float32, float32], True, 1)
+
+
+def pack(x: tensor, axis: int) -> Float2Tensor:
+    """Pairs neighbours along `axis`, which halves its extent. Both must be in the same thread."""
+    x = _floats(expect.tile(x, "the input of float2.pack"), "the input of float2.pack")
+    rank = len(x.shape)
+    axis = expect.axis(axis, rank)
+    if x.shape[axis] < 2:
+        raise CompilationError(f"cannot pair the elements along axis {axis} of the shape {list(x.shape)}")
+    pairs = shapes.reshape(x, [*x.shape[:axis], x.shape[axis] // 2, 2, *x.shape[axis + 1 :]])
+    order = [*range(axis + 1), *range(axis + 2, rank + 1), axis + 1]
+    return pack2(*shapes.split(shapes.permute(pairs, order)))
+
+
+def unpack(x: Float2Tensor, axis: int) -> tensor:
+    """The reverse of `pack`."""
+    pairs = shapes.join(*unpack2(x))
+    shape = list(x.value.shape)
+    axis = expect.axis(axis, len(shape))
+    shape[axis] *= 2
+    return shapes.reshape(shapes.permute(pairs, [*range(axis + 1), len(shape), *range(axis + 1, len(shape))]), shape)
+
+
+def full_like(x: Float2Tensor, fill_value: Any) -> Float2Tensor:
+    """Pairs in the shape and layout of `x`, with `fill_value` for both floats."""
+    like = expect.instance(x, Float2Tensor, "the first argument", "a Float2Tensor").value
+    filled = shapes.full_like(like, _floats(fill_value, "`fill_value`"), dtype=float32)
+    return pack2(filled, filled)
+
+
+def fma(a: Float2Tensor, b: Float2Tensor, c: Float2Tensor) -> Float2Tensor:
+    """`a * b + c`, rounded once."""
+    return _on_pairs("fma", a, b, c)
+
+
+def _two_at_a_time(name: str, *operands: Any) -> tensor:
+    builder().site.target.require("f32x2", f"{name}2")
+    values = shapes.aligned([_floats(x, f"each operand of {name}2") for x in operands])
+    names = "abc"[: len(values)]
+    lines = [
+        f".reg .b64 d, {', '.join(names)}",
+        *(f"mov.b64 {each}, {{${2 * n + 2}, ${2 * n + 3}}}" for n, each in enumerate(names)),
+        f"{_NAMES[name]} d, {', '.join(names)}",
+        "mov.b64 {$0, $1}, d",
+    ]
+    return inline_asm_elementwise(
+        f"{{ {'; '.join(lines)}; }}", "=r,=r" + ",r,r" * len(values), values, float32, True, 2
+    )
+
+
+def add2(a: Any, b: Any) -> tensor:
+    """`a + b` on ordinary float32 tensors, two neighbouring registers at a time."""
+    return _two_at_a_time("add", a, b)
+
+
+def sub2(a: Any, b: Any) -> tensor:
+    """`a - b`, like `add2`."""
+    return _two_at_a_time("sub", a, b)
+
+
+def mul2(a: Any, b: Any) -> tensor:
+    """`a * b`, like `add2`."""
+    return _two_at_a_time("mul", a, b)
+
+
+def fma2(a: Any, b: Any, c: Any) -> tensor:
+    """`a * b + c` rounded once, like `add2`."""
+    return _two_at_a_time("fma", a, b, c)

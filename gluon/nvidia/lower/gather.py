@@ -1,0 +1,59 @@
+"""TMA gathers and scatters, four rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gluon.codegen.lower.shared import view_address
+from gluon.codegen.values import FALSE, TRUE, Reg, Tile
+from gluon.ir.nodes import Op
+from gluon.ir.types import SharedType
+from gluon.nvidia import ops as nv
+from gluon.nvidia.asm import Asm, braces
+from gluon.nvidia.emitter import NvidiaEmitter, nvidia_lowers
+from gluon.nvidia.lower.sync import barrier_offset
+from gluon.nvidia.tma_plan import plan_rows, tile_spec
+
+
+def _copies(asm: Asm, op: Op, tile: SharedType, view: Tile) -> Iterator[tuple[str, str]]:
+    """For each copy of this warp, the operands that place it in the tensor and in shared memory."""
+    e, type = asm.e, op["desc"].type
+    (desc,), rows, (column,) = (e.tiles[op[name]] for name in ("desc", "rows", "column"))
+    plan = plan_rows(type, op["rows"].type, tile)
+    first = e.linear(plan.warps, e.warp)
+    for registers, start, offset in plan.copies:
+        coords = [e.shl(e.add(column, start), tile_spec(type).fp4_padded), *(rows[number] for number in registers)]
+        yield (
+            f"[{asm(desc)}, {braces(map(asm, coords))}]",
+            asm.shared(view_address(e, tile, view, e.xor(first, offset))),
+        )
+
+
+def _in_each_warp(asm: Asm, op: Op, predicate: Reg, instructions: list[str], across_ctas: bool) -> None:
+    """Of the warps that hold the same rows, only the first."""
+    e, layout = asm.e, op["rows"].type.linear
+    for name, index in [("warp", e.warp), *[("block", e.cta)] * across_ctas]:
+        copies = sum(1 << bit for bit, base in enumerate(layout[name]) if not base)
+        predicate = e.all_of(predicate, e.compare("eq", e.and_(index, copies), 0))
+    if predicate is not FALSE:
+        elect = ".reg .pred one", "elect.sync _|one, 0xffffffff", f"and.pred one, one, {asm(predicate)}"
+        asm.run(*elect, *(f"@one {instruction}" for instruction in instructions))
+
+
+@nvidia_lowers(nv.tma_gather)
+def _gather(
+    e: NvidiaEmitter, op: Op, desc: Tile, rows: Tile, column: Tile, barrier: Tile, view: Tile, pred: Tile
+) -> None:
+    asm = Asm(e)
+    name = "cp.async.bulk.tensor.2d.tile::gather4.shared::cta.global.mbarrier::complete_tx::bytes"
+    signalled = asm.shared(barrier_offset(e, op, barrier))
+    copies = [f"{name} {shared}, {tensor}, {signalled}" for tensor, shared in _copies(asm, op, op["dst"].type, view)]
+    _in_each_warp(asm, op, pred[0], copies, across_ctas=False)
+
+
+@nvidia_lowers(nv.tma_scatter)
+def _scatter(e: NvidiaEmitter, op: Op, desc: Tile, rows: Tile, column: Tile, view: Tile) -> None:
+    asm, name = Asm(e), "cp.async.bulk.tensor.2d.tile::scatter4.global.shared::cta.bulk_group"
+    copies = [f"{name} {tensor}, {shared}" for tensor, shared in _copies(asm, op, op["src"].type, view)]
+    _in_each_warp(asm, op, TRUE, copies, across_ctas=True)
+    Asm(e).run("cp.async.bulk.commit_group")

@@ -1,0 +1,133 @@
+"""Blackwell's tensor core. One thread starts each operation, in the first CTA if a pair works together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from gluon.codegen.lower.shared import view_address
+from gluon.codegen.values import FALSE, TRUE, Reg, Tile, i32
+from gluon.ir.nodes import Op, Value
+from gluon.nvidia import ops as nv
+from gluon.nvidia.asm import Asm
+from gluon.nvidia.emitter import NvidiaEmitter, nvidia_lowers
+from gluon.nvidia.lower.sync import barrier_offset, holds
+from gluon.nvidia.lower.tensor_memory import AFTER_SYNC, BEFORE_SYNC, address_operand
+from gluon.nvidia.lower.wgmma import descriptor_start
+from gluon.nvidia.matrix_descriptor import MatrixDescriptor
+from gluon.nvidia.tcgen05_plan import MmaPlan, plan_mma, plan_scaled_mma
+from gluon.nvidia.tmem_plan import plan_copies
+
+_VERSION = 1 << 46  # tells a matrix descriptor for tcgen05 from one for wgmma
+
+
+def _by_one_thread(e: NvidiaEmitter, predicate: Reg, lines: Callable[[Asm], Iterable[str]]) -> None:
+    """Branches around the instructions. Behind `elect`, the assembler keeps their operands in uniform registers."""
+
+    def issue() -> None:
+        asm = Asm(e)
+        declarations = ".reg .pred one", ".reg .b32 low", ".reg .b64 a, b"
+        asm.run(*declarations, "elect.sync _|one, 0xffffffff", "@!one bra done", *lines(asm), "done:")
+
+    e.when(e.all_of(predicate, e.compare("eq", e.warp, 0)), issue)
+
+
+def _leads(e: NvidiaEmitter) -> Reg:
+    return e.compare("eq", e.and_(e.cta, e.tensor_memory.ctas - 1), 0)
+
+
+def _group(e: NvidiaEmitter) -> str:
+    return f"cta_group::{e.tensor_memory.ctas}"
+
+
+def _matrix(asm: Asm, name: str, descriptor: MatrixDescriptor, start: Reg, offset: int) -> list[str]:
+    bits = (descriptor.bits | _VERSION) + (offset >> 4) + start.offset
+    return [f"add.u32 low, {asm(start.base)}, {bits & 0xFFFFFFFF}", f"mov.b64 {name}, {{low, {bits >> 32}}}"]
+
+
+def _commit_line(asm: Asm, barrier: Value, view: Tile, predicate: Reg = TRUE) -> str:
+    e = asm.e
+    name = f"{asm.guard(predicate)}tcgen05.commit.{_group(e)}.mbarrier::arrive::one.shared::cluster"
+    address = asm.shared(view_address(e, barrier.type, view))
+    if e.tensor_memory.ctas == 1:
+        return f"{name}.b64 {address}"
+    both = e.resize(e.shl(i32(3), e.cta_in_cluster()), "i16")
+    return f"{name}.multicast::cluster.b64 {address}, {asm(both)}"
+
+
+def _multiply(e: NvidiaEmitter, op: Op, plan: MmaPlan) -> None:
+    def tile(name: str) -> Tile:
+        return e.tiles[op[name]]
+
+    def lines(asm: Asm) -> Iterator[str]:
+        def at(name: str, offset: int) -> str:
+            return address_operand(asm, e.add(tile(name)[0], offset))
+
+        (use,) = tile("use_acc")
+        yield AFTER_SYNC
+        for step in plan.steps:
+            if plan.a:
+                yield from _matrix(asm, "a", plan.a, descriptor_start(e, op["a"].type, tile("a")), step.a)
+            yield from _matrix(asm, "b", plan.b, descriptor_start(e, op["b"].type, tile("b")), step.b)
+            operands = [at("acc", step.acc), "a" if plan.a else at("a", step.a), "b", str(step.descriptor)]
+            operands += [at(name, offset) for name, offset in zip(("a_scale", "b_scale"), step.scales)]
+            adding = use if step.first else TRUE
+            operands.append(asm(adding) if adding.const is None else str(adding.const))
+            yield f"tcgen05.mma.{_group(e)}.{plan.kind} {', '.join(operands)}"
+        yield BEFORE_SYNC
+        for barrier, pred in zip(op["barriers"], op["barrier_preds"]):
+            if e.tiles[pred][0] is not FALSE:
+                yield _commit_line(asm, barrier, e.tiles[barrier], e.tiles[pred][0])
+
+    _by_one_thread(e, e.all_of(tile("pred")[0], _leads(e)), lines)
+
+
+@nvidia_lowers(nv.tcgen05_mma)
+def _mma(e: NvidiaEmitter, op: Op, *operands: object) -> list[Tile]:
+    _multiply(e, op, plan_mma(op["a"].type, op["b"].type, op["acc"].type))
+    return [[] for _ in op.results]
+
+
+@nvidia_lowers(nv.tcgen05_mma_scaled)
+def _scaled_mma(e: NvidiaEmitter, op: Op, *operands: object) -> list[Tile]:
+    scales, formats = (op["a_scale"].type, op["b_scale"].type), (op.attrs["a_type"], op.attrs["b_type"])
+    _multiply(e, op, plan_scaled_mma(op["a"].type, op["b"].type, op["acc"].type, scales, formats))
+    return [[] for _ in op.results]
+
+
+@nvidia_lowers(nv.tcgen05_copy)
+def _copy(e: NvidiaEmitter, op: Op, src: Tile, dst: Tile) -> None:
+    plan = plan_copies(op["src"].type, op["dst"].type)
+
+    def lines(asm: Asm) -> Iterator[str]:
+        yield AFTER_SYNC
+        for byte in plan.starts:
+            yield from _matrix(
+                asm, "a", plan.source, descriptor_start(e, op["src"].type, src), plan.source.start(0, byte)
+            )
+            yield f"tcgen05.cp.{_group(e)}.{plan.shape} {address_operand(asm, e.add(dst[0], byte // 4))}, a"
+        yield BEFORE_SYNC
+
+    _by_one_thread(e, _leads(e), lines)
+
+
+@nvidia_lowers(nv.tcgen05_commit)
+def _commit(e: NvidiaEmitter, op: Op, barrier: Tile, pred: Tile | None) -> None:
+    _by_one_thread(e, e.all_of(holds(pred), _leads(e)), lambda asm: [_commit_line(asm, op["barrier"], barrier)])
+
+
+@nvidia_lowers(nv.pair_sync)
+def _meet_peer(e: NvidiaEmitter, op: Op, barrier: Tile) -> None:
+    """A phase needs this CTA's own arrival too, so the other cannot complete the next one before it is seen."""
+
+    def lines(asm: Asm) -> list[str]:
+        own, peer = asm(e.shared_pointer(barrier_offset(e, op, barrier))), asm(e.xor(e.cta_in_cluster(), 1))
+        return [
+            f"mbarrier.arrive.shared::cta.b64 a, [{own}]",
+            f"mapa.shared::cluster.u32 low, {own}, {peer}",
+            "mbarrier.arrive.shared::cluster.b64 _, [low]",
+            "again:",
+            f"mbarrier.try_wait.shared::cta.b64 one, [{own}], a",
+            "@!one bra again",
+        ]
+
+    _by_one_thread(e, TRUE, lines)

@@ -1,0 +1,111 @@
+"""Views of Blackwell's tensor memory, and where their elements lie.
+
+An address is `lane << 16 | column`, and a column has 32 bits. A position counts bits: `address * 32 + bit`. A view is
+the address of its first element; the position of any other element is added to that.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import prod
+
+from gluon.core.errors import CompilationError
+from gluon.ir.text import register_memory_space
+from gluon.ir.types import MemDescType
+from gluon.layouts import TensorMemoryLayout, gf2
+from gluon.layouts.linear import LinearLayout, Shape, dim_shift, flatten
+from gluon.layouts.tensor_memory import BaseTensorMemoryLayout
+
+COLUMNS = 512
+WORD = 32
+LANE = WORD << 16
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMemoryType(MemDescType):
+    layout: BaseTensorMemoryLayout
+    noun = "a tensor-memory descriptor"
+
+    @property
+    def bits(self) -> int:
+        return self.dtype.primitive_bitwidth
+
+    @property
+    def stage_columns(self) -> int:
+        return self.layout.columns(self.tile_shape, self.bits)
+
+    @property
+    def columns(self) -> int:
+        """From the view's first column to its last."""
+        last = gf2.union(positions(self)) % LANE // WORD
+        return (self.stages - 1) * self.stage_columns + (self.stage_columns if self.is_whole else last + 1)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.shape[-2:] == self.tile_shape
+
+    @property
+    def linear(self) -> LinearLayout:
+        """Of the view's tile. A basis is zero where the lanes or columns hold nothing of the view."""
+        return self.layout.linear(self.tile_shape).resize(self.shape[-2:], "col", ())
+
+    def position(self, row: int, column: int) -> int:
+        return gf2.apply(positions(self), flatten((row, column), self.shape[-2:]))
+
+    def __str__(self) -> str:
+        return f"tensor memory {self.dtype}{list(self.shape)}"
+
+
+register_memory_space(TensorMemoryType, "ttng.tensor_memory")
+
+
+@lru_cache(maxsize=1024)
+def positions(type: TensorMemoryType) -> tuple[int, ...]:
+    """For each bit of a flat index in the view's tile. Those that choose a CTA have the position 0."""
+    linear = type.linear
+    found = {base: type.bits << bit for bit, base in enumerate(linear["col"])}
+    found |= {base: LANE << bit for bit, base in enumerate(linear["row"])}
+    return tuple(found.get(unit, 0) for unit in gf2.units(dim_shift(linear.shape, -1)))
+
+
+def narrowed(layout: BaseTensorMemoryLayout, shape: Shape) -> BaseTensorMemoryLayout:
+    """The layout as users see it on a slice: with a block that is no wider than the slice."""
+    if not isinstance(layout, TensorMemoryLayout) or layout.block[1] <= shape[-1]:
+        return layout
+    block = layout.block[0], shape[-1]
+    return TensorMemoryLayout(block, layout.col_stride, None, layout.two_ctas, cga_layout=layout.cga_layout)
+
+
+def sliced(type: TensorMemoryType, start: int, length: int) -> TensorMemoryType:
+    """Triton narrows the layout's block, which loses the distance between blocks. Where that matters, it stays."""
+    width = type.shape[-1]
+    if start < 0 or length < 1 or start + length > width:
+        raise CompilationError(f"the slice {start}:{start + length} is out of range: there are {width} columns")
+    if not gf2.is_power_of_two(length):
+        raise CompilationError(f"the length of a slice must be a power of two, not {length}")
+    if any(base[1] >= length for base in type.linear.coords("block")):
+        raise CompilationError("cannot slice columns that the layout splits between CTAs")
+    first = type.position(0, start)
+    if any(type.position(0, start + step) != first + type.position(0, step) for step in range(length)):
+        raise CompilationError(
+            f"the slice {start}:{start + length} cuts across the blocks of {type.layout}",
+            "start it at a multiple of its length",
+        )
+    if first % WORD or (length < width and type.position(0, length) % WORD):
+        raise CompilationError(
+            f"the slice {start}:{start + length} cuts a 32-bit column, which holds {WORD // type.bits} elements"
+        )
+    if first >= 32 * LANE:
+        raise CompilationError(
+            f"the slice {start}:{start + length} lies in the rows of other warps: with two_ctas, the right half of a "
+            "block of 64 rows lies below the left half"
+        )
+    kept = replace(type, shape=(*type.shape[:-1], length))
+    result = replace(kept, layout=narrowed(type.layout, kept.shape))
+    return result if positions(result) == positions(kept) else kept
+
+
+def stage_stride(type: TensorMemoryType) -> int:
+    """The columns from one position along the first dimension to the next."""
+    return type.stage_columns * prod(type.shape[1:-2])
