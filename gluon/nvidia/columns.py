@@ -62,7 +62,7 @@ def _store_initial_values(block: Block) -> None:
 
 
 def _mark_owners(body: Block) -> None:
-    """A warp's loads and stores are in order. Four warps never share a row, and more only if they split columns alike."""
+    """A warp's loads and stores are in order. Four warps never share a row; more must split the columns alike."""
     views: dict[object, int] = {}
     for op in body.walk():
         if op.kind in (nv.tmem_load, nv.tmem_store):

@@ -79,7 +79,7 @@ def plan_rows(desc: DescriptorType, rows: TensorType, tile: SharedType) -> Rows:
     registers = {row: number for number, row in enumerate(rows.layout.registers(rows.shape))}
     if any(layout["lane"]) or not {1, 2} <= registers.keys() or gf2.union(layout["warp"]) & gf2.union(registers):
         raise CompilationError(
-            f"x_offsets needs a layout in which all lanes of a warp hold the same rows, in runs of 4, not {rows.layout}",
+            f"the layout of x_offsets must give all lanes of a warp the same rows, in runs of 4, unlike {rows.layout}",
             "use gl.SliceLayout(0, gl.BlockedLayout([1, 4], [32, 1], [1, num_warps], [1, 0]))",
         )
     own, written = views.offsets(tile.layout, tile.shape, tile.alloc_shape), desc.layout.offsets(tile.shape)

@@ -1,7 +1,7 @@
 """NVIDIA's lowerings. Importing this fills the table `gluon.nvidia.emitter.nvidia_lowers`."""
 
 import gluon.codegen.lower  # noqa: F401
-from gluon.nvidia.lower import (
+from gluon.nvidia.lower import (  # noqa: F401
     approximate,
     async_copy,
     gather,

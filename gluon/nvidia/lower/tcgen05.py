@@ -44,8 +44,7 @@ def _matrix(asm: Asm, name: str, descriptor: MatrixDescriptor, start: Reg, offse
     return [f"add.u32 low, {asm(start.base)}, {bits & 0xFFFFFFFF}", f"mov.b64 {name}, {{low, {bits >> 32}}}"]
 
 
-def _commit_line(asm: Asm, barrier: Value, view: Tile, predicate: Reg = TRUE) -> str:
-    e = asm.e
+def _commit_line(e: NvidiaEmitter, asm: Asm, barrier: Value, view: Tile, predicate: Reg = TRUE) -> str:
     name = f"{asm.guard(predicate)}tcgen05.commit.{_group(e)}.mbarrier::arrive::one.shared::cluster"
     address = asm.shared(view_address(e, barrier.type, view))
     if e.tensor_memory.ctas == 1:
@@ -76,7 +75,7 @@ def _multiply(e: NvidiaEmitter, op: Op, plan: MmaPlan) -> None:
         yield BEFORE_SYNC
         for barrier, pred in zip(op["barriers"], op["barrier_preds"]):
             if e.tiles[pred][0] is not FALSE:
-                yield _commit_line(asm, barrier, e.tiles[barrier], e.tiles[pred][0])
+                yield _commit_line(e, asm, barrier, e.tiles[barrier], e.tiles[pred][0])
 
     _by_one_thread(e, e.all_of(tile("pred")[0], _leads(e)), lines)
 
@@ -112,7 +111,7 @@ def _copy(e: NvidiaEmitter, op: Op, src: Tile, dst: Tile) -> None:
 
 @nvidia_lowers(nv.tcgen05_commit)
 def _commit(e: NvidiaEmitter, op: Op, barrier: Tile, pred: Tile | None) -> None:
-    _by_one_thread(e, e.all_of(holds(pred), _leads(e)), lambda asm: [_commit_line(asm, op["barrier"], barrier)])
+    _by_one_thread(e, e.all_of(holds(pred), _leads(e)), lambda asm: [_commit_line(e, asm, op["barrier"], barrier)])
 
 
 @nvidia_lowers(nv.pair_sync)

@@ -1,5 +1,7 @@
 """Blackwell's tensor memory, and the tensor core that works on it."""
 
+from typing import Any
+
 from gluon.core.dtypes import DType, int8
 from gluon.core.errors import CompilationError
 from gluon.ir.backend import Site
@@ -11,7 +13,7 @@ from gluon.nvidia.ops.sync import FOR_ALL, check_mbarrier
 from gluon.nvidia.tensor_memory import COLUMNS, TensorMemoryType, sliced
 
 _BARRIERS = "[[, pairs($barriers,$barrier_preds)]] attr-dict"
-_FLAGS = {name: Flag(name) for name in ("token", "is_async", "two_ctas")}
+_FLAGS: dict[str, Any] = {name: Flag(name) for name in ("token", "is_async", "two_ctas")}
 _FORMATS = "e4m3 e5m2 e2m3 e3m2 e2m1 bf16 fp16"
 
 
