@@ -19,6 +19,7 @@ from gluon.ir.backend import Backend, Compiled, Options
 from gluon.ir.nodes import Module
 from gluon.ir.text import print_module
 from gluon.kernel import CompiledKernel, Stages
+from gluon.language.constants import translated
 from gluon.specialize import Spec, make_signature
 from gluon_runtime import device_of
 from gluon_runtime.kernel import Parameter
@@ -33,7 +34,7 @@ class CompilationWarning(UserWarning):
 
 def trimmed(error: CompilationError) -> CompilationError:
     """The error without the compiler's own frames, which would bury the message. `verify` keeps them."""
-    return error if settings.current().verify else error.with_traceback(None)
+    return translated(error if settings.current().verify else error.with_traceback(None))
 
 
 class Job:

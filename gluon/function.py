@@ -145,7 +145,6 @@ class JITFunction(SourceFunction):
         return entry is not None and (entry.is_current is None or entry.is_current())
 
     def start(self, request: Request) -> Job:
-        """Runs the front end."""
         from gluon.build import Job
 
         return Job.for_function(self, request.specs, request.device.target, request.options)

@@ -58,6 +58,9 @@ class CompiledKernel(Kernel):
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledKernel, (self._compiled, self.signature, self.asm, self.options, self.hash)
 
+    def _init_handles(self) -> None:
+        """Triton's users call this before they read `n_regs`, which here is known already."""
+
     def report(self) -> Report:
         """Registers, occupancy, the memory map, and by source line the barriers, conversions and vector widths."""
         from gluon.report import Report

@@ -43,8 +43,12 @@ class Occupancy(NamedTuple):
     limit: str  # the resource that runs out first
 
 
+def multiprocessor_of(target: str) -> _Multiprocessor:
+    return _MULTIPROCESSORS[max((name for name in _MULTIPROCESSORS if target.startswith(name)), key=len)]
+
+
 def occupancy(metadata: Metadata) -> Occupancy:
-    chip = _MULTIPROCESSORS[max((name for name in _MULTIPROCESSORS if metadata.target.startswith(name)), key=len)]
+    chip = multiprocessor_of(metadata.target)
     registers = max(metadata.n_regs, 1) + -max(metadata.n_regs, 1) % chip.register_step
     shared = metadata.shared + -metadata.shared % 128 + chip.reserved_shared
     fits = {

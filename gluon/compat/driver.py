@@ -8,6 +8,8 @@ from typing import Any
 
 import gluon
 from gluon.backends import find_backend
+from gluon.language.context import active as compilation
+from gluon.occupancy import multiprocessor_of
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,9 @@ class _Driver:
         return self
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget.named(gluon.device_of().target)
+        """While a kernel compiles, this is what it is compiled for."""
+        context = compilation.get()
+        return GPUTarget.named(context.builder.site.target.name if context else gluon.device_of().target)
 
     def get_current_device(self) -> int:
         return gluon.device_of().index
@@ -49,9 +53,11 @@ class _Driver:
 
     def get_device_properties(self, index: int | None = None) -> dict[str, int]:
         device = gluon.device_of()
+        chip = multiprocessor_of(device.target)
         return {
             "multiprocessor_count": device.multiprocessors,
             "max_shared_mem": find_backend(device.target).target.shared_bytes,
+            "max_num_regs": chip.registers * chip.schedulers * device.warp_size,
             "warpSize": device.warp_size,
         }
 

@@ -11,35 +11,57 @@ from typing import Any
 import gluon
 
 GLUON = "triton.experimental.gluon"
+# Triton's private modules, by their package. Files import from them what the package has too, and a few more names.
+_PRIVATE = {
+    "gluon": ("_runtime",),
+    "gluon.language": ("_core", "_layouts", "_math", "_standard"),
+    "gluon.language.amd": ("_layouts",),
+}
 
 
 def gluon_module(name: str) -> ModuleType | None:
-    """Triton keeps many public names in private modules, such as `language._layouts`: those are their package."""
-    parts = ["gluon", *name.removeprefix(GLUON).split(".")[1:]]
-    if parts[-1].startswith("_"):
-        parts.pop()
+    """Our module for `triton.experimental.gluon` or for one under it."""
+    package, _, last = (ours := "gluon" + name.removeprefix(GLUON)).rpartition(".")
+    if last in _PRIVATE.get(package, ()):
+        return _private(package, last)
     try:
-        return importlib.import_module(".".join(parts))
+        module = importlib.import_module(ours)
     except ModuleNotFoundError as error:
-        if not ".".join(parts).startswith(error.name or "?"):
+        if not ours.startswith(error.name or "?"):
             raise
         return None
+    vars(module).update({private: _private(ours, private) for private in _PRIVATE.get(ours, ())})
+    return module
+
+
+@cache
+def _private(package: str, name: str) -> ModuleType:
+    return _Namespace(
+        f"{package}.{name}",
+        importlib.import_module(package),
+        GluonJITFunction=lambda: gluon.JITFunction,
+        **_from("gluon.compat.ahead", "GluonASTSource"),
+        **_from("gluon.compat.tl", "_unwrap_if_constexpr"),
+        **_from("gluon.layouts", "DistributedLayout", "SharedLayout"),
+    )
 
 
 class _Namespace(ModuleType):
-    """A package whose names are computed when they are first read."""
+    """A package whose names are computed when they are first read. It also has those of `base`."""
 
-    def __init__(self, name: str, **sources: Callable[[], Any]) -> None:
+    def __init__(self, name: str, base: ModuleType | None = None, /, **sources: Callable[[], Any]) -> None:
         super().__init__(name, "A stand-in from gluon.compat.")
         self.__path__: list[str] = []
         self.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
-        self._sources = sources
+        self._base, self._sources = base, sources
 
     def __getattr__(self, name: str) -> Any:
         source = self._sources.get(name) or STAND_INS.get(f"{self.__name__}.{name}")
-        if source is None:
-            raise AttributeError(f"gluon.compat has no stand-in for {self.__name__}.{name}")
-        return source()
+        if source:
+            return source()
+        if self._base:
+            return getattr(self._base, name)
+        raise AttributeError(f"gluon.compat has no stand-in for {self.__name__}.{name}")
 
 
 def _module(name: str) -> Callable[[], Any]:
@@ -60,7 +82,9 @@ def set_allocator(allocator: Any) -> None:
 
 _JIT = _from("gluon", "jit", "JITFunction", "constexpr_function", "reinterpret")
 _TUNING = _from("gluon", "autotune", "heuristics", "Config")
-_ERRORS = dict.fromkeys(("CompilationError", "OutOfResources"), lambda: gluon.CompilationError)
+_ERROR_NAMES = ("CompilationError", "CompileTimeAssertionFailure", "OutOfResources", "PTXASError", "TritonError")
+_ERRORS = dict.fromkeys(_ERROR_NAMES, lambda: gluon.CompilationError)
+_COMPILE = _from("gluon.compat.ahead", "compile")
 _TL = _module("gluon.compat.tl")
 
 
@@ -71,7 +95,7 @@ def _libdevice() -> Any:
 STAND_INS: dict[str, Callable[[], Any]] = {
     **_namespace(
         "triton",
-        **_JIT | _TUNING | _ERRORS | _from("gluon", "cdiv", "next_power_of_2", "must_use_result"),
+        **_JIT | _TUNING | _ERRORS | _COMPILE | _from("gluon", "cdiv", "next_power_of_2", "must_use_result"),
         __version__=lambda: "3.6.0",
         set_allocator=lambda: set_allocator,
     ),
@@ -79,11 +103,17 @@ STAND_INS: dict[str, Callable[[], Any]] = {
     **dict.fromkeys(("triton.language", "triton.language.core", "triton.language.math"), _TL),
     "triton.language.standard": _TL,
     **_namespace("triton.language.extra"),
-    **_namespace("triton.language.extra.cuda"),
+    "triton.language.random": _module("gluon.compat.random"),
+    **{f"triton.language.extra.cuda{part}": _module("gluon.compat.cuda") for part in ("", ".gdc", ".utils")},
     **_namespace("triton.language.extra.hip"),
     **{f"triton.language.extra.{vendor}libdevice": _libdevice for vendor in ("", "cuda.", "hip.")},
     "triton.language.target_info": _module("gluon.compat.target_info"),
-    **_namespace("triton.testing", **_from("gluon.testing", "do_bench")),
+    "triton.testing": _module("gluon.compat.testing"),
+    **_namespace("triton.compiler", **_ERRORS | _COMPILE | _from("gluon", "CompiledKernel")),
+    **_namespace("triton.compiler.errors", **_ERRORS),
+    **_namespace("triton.errors", **_ERRORS),
+    **_namespace("triton.tools"),
+    **_namespace("triton.tools.tensor_descriptor", **_from("gluon_runtime", "TensorDescriptor")),
     **_namespace("triton.runtime", **_TUNING | _ERRORS | _from("gluon", "JITFunction")),
     **_namespace("triton.runtime.jit", **_JIT),
     **_namespace("triton.runtime.autotuner", **_TUNING),

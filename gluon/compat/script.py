@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import runpy
 import sys
 import traceback
@@ -25,6 +26,15 @@ def _install_with_heirs() -> None:
     install()
     prepare = spawn.get_preparation_data
     spawn.get_preparation_data = lambda name: {"gluon_compat": _Inherited(), **prepare(name)}
+
+
+def run_module(name: str, arguments: Sequence[str]) -> None:
+    _install_with_heirs()
+    sys.argv = [name, *arguments]
+    sys.path.insert(0, str(Path.cwd()))
+    if not importlib.util.find_spec(name.partition(".")[0]):
+        sys.exit(f"gluon: there is no module {name}")
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
 def run_script(script: Path, arguments: Sequence[str]) -> None:

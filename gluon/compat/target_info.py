@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from gluon.compat import driver
-from gluon.language import target
-from gluon.language.context import active
 
 
 def current_target() -> driver.GPUTarget:
-    return driver.GPUTarget.named(target().name) if active.get() else driver.active.get_current_target()
+    return driver.active.get_current_target()
 
 
 def is_cuda() -> bool:

@@ -6,25 +6,37 @@ import sys
 from typing import Any
 
 import gluon.language as gl
-from gluon.compat import target_info
+from gluon.compat import random, target_info
 from gluon.compat.names import STAND_INS
+from gluon.core.dtypes import DType, integer
+from gluon.language.constants import unwrap
 
 core = math = standard = sys.modules[__name__]
 extra = STAND_INS["triton.language.extra"]()
+_unwrap_if_constexpr = unwrap
 _aggregate = gl.aggregate
 debug_barrier = gl.barrier
 pi32_t = gl.pointer_type(gl.int32)
 view = gl.reshape
 
 __all__ = ["core", "debug_barrier", "extra", "interleave", "math", "pi32_t", "swizzle2d", "target_info", "view"]
-__all__ += gl.__all__
+__all__ += ["condition", "get_int_dtype", "random", *random.__all__, *gl.__all__]
 __path__: list[str] = []  # Triton's is a package
 
 
 def __getattr__(name: str) -> Any:
-    if name not in gl.__all__:
-        raise AttributeError(f"triton.language.{name} has no counterpart in Gluon")
-    return getattr(gl, name)
+    for home in (gl, random):
+        if name in home.__all__:
+            return getattr(home, name)
+    raise AttributeError(f"triton.language.{name} has no counterpart in Gluon")
+
+
+def condition(arg1: Any, disable_licm: bool = False) -> Any:
+    return arg1
+
+
+def get_int_dtype(bitwidth: int, signed: bool) -> DType:
+    return integer(bitwidth, signed)
 
 
 def interleave(a: Any, b: Any) -> Any:

@@ -48,6 +48,9 @@ class DType:
     def __reduce__(self) -> tuple[Any, ...]:
         return DType, (self.name,)
 
+    def __hash__(self) -> int:
+        return hash((self.name,))  # as Triton's dtypes do, which gluon.compat makes equal to these
+
     def __repr__(self) -> str:
         return self.name
 

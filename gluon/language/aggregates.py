@@ -96,7 +96,7 @@ def aggregate(cls: type) -> Any:
     init = translated(inspect.getattr_static(cls, "__init__"))
     generate = init is object.__init__ or hasattr(init, "generated")
     members = {
-        **{name: member for name, member in vars(cls).items() if name not in ("__dict__", "__weakref__")},
+        **{name: translated(each) for name, each in vars(cls).items() if name not in ("__dict__", "__weakref__")},
         "_annotations": annotations,
         "__init__": _generated_init(cls, list(annotations)) if generate else _own_init(init),
         "__qualname__": cls.__qualname__,

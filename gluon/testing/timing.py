@@ -81,7 +81,10 @@ def do_bench(
     measure(trials)
     each = max((time.perf_counter() - start) * 1e3 / trials, 1e-2)
     measure(int(warmup / each))
-    times = measure(max(int(rep / each), 1))
+    return summarize(measure(max(int(rep / each), 1)), quantiles, return_mode)
+
+
+def summarize(times: list[float], quantiles: Sequence[float] | None, return_mode: str) -> Any:
     if quantiles is None:
         return _SUMMARIES[return_mode](times)
     found = [_quantile(times, fraction) for fraction in quantiles]

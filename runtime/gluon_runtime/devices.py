@@ -145,6 +145,12 @@ def _first_gpu() -> Device | None:
     return None
 
 
+def _default_gpu() -> Device | None:
+    """The first GPU, unless torch has been pointed at another, as in each rank of a distributed job."""
+    first, torch = _first_gpu(), getattr(sys.modules.get("torch"), "cuda", None)
+    return device(f"{first.kind}:{torch.current_device()}") if first and torch and torch.is_initialized() else first
+
+
 @cache
 def _fall_back(target: str) -> Device:
     emulator = device(f"emu:{target}")
@@ -170,7 +176,7 @@ def choose_device(arrays: Iterable[tuple[str, ArrayView]], target: str | None = 
     home = _home(arrays)
     requested = _requested()
     if requested is None and home is None:
-        gpu = _first_gpu()
+        gpu = _default_gpu()
         return gpu if gpu and (target is None or gpu.can_run(target)) else _fall_back(target or DEFAULT_EMULATOR_TARGET)
     chosen = requested or device(home or "")
     if home and chosen.kind != "emu" and chosen.name != home:

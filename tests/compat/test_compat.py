@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 PORTED = str(Path(__file__).with_name("ported.py"))
@@ -47,7 +48,7 @@ try:
     import triton.experimental.gluon.language.nvidia.volta
 except ModuleNotFoundError:
     import triton
-    assert not hasattr(triton, "compile") and not hasattr(triton.language, "make_block_ptr")
+    assert not hasattr(triton, "knobs") and not hasattr(triton.language, "make_block_ptr")
 else:
     raise AssertionError
 """
@@ -85,3 +86,24 @@ def test_gluon_run_shows_only_the_script_in_a_traceback(tmp_path):
     (tmp_path / "script.py").write_text("import neighbour\n1 / neighbour.NUMBER")
     done = python("-m", "gluon", "run", tmp_path / "script.py", tmp_path=tmp_path)
     assert done.returncode == 1 and "ZeroDivisionError" in done.stderr and done.stderr.count('File "') == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("before", [HIDE_TRITON, pytest.param("", marks=needs_triton)], ids=["alone", "beside"])
+def test_the_idioms_of_such_files(tmp_path, before):
+    cases = Path(__file__).with_name("cases_idioms.py")
+    command = ["run", "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", cases]
+    done = python("-c", before + "from gluon.cli import main; main()", *command, tmp_path=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@needs_triton
+@pytest.mark.slow
+def test_random_numbers_are_tritons(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    for name, runner in (("ours", ["-m", "gluon", "run"]), ("theirs", [])):
+        done = python(*runner, Path(__file__).with_name("random_numbers.py"), tmp_path / name, tmp_path=tmp_path)
+        assert done.returncode == 0, done.stderr
+    ours, theirs = np.load(tmp_path / "ours.npy"), np.load(tmp_path / "theirs.npy")
+    np.testing.assert_array_equal(ours[:, :8], theirs[:, :8])
+    np.testing.assert_allclose(ours[:, 8:], theirs[:, 8:], atol=1e-5)  # the logarithm and sine are approximate
