@@ -64,8 +64,8 @@ def uint_to_uniform_float(x: Any) -> Any:
 
 def pair_uniform_to_normal(u1: Any, u2: Any) -> tuple[Any, Any]:
     """The Box-Muller transform."""
-    radius, angle = gl.sqrt(-2.0 * gl.log(gl.maximum(u1, 1e-7))), math.tau * u2
-    return radius * gl.cos(angle), radius * gl.sin(angle)
+    radius, angle = gl.sqrt(gl.mul(-2.0, gl.log(gl.maximum(u1, 1e-7)))), math.tau * u2
+    return gl.mul(radius, gl.cos(angle)), gl.mul(radius, gl.sin(angle))
 
 
 def rand4x(seed: Any, offsets: Any, n_rounds: int = 10) -> tuple[Any, ...]:

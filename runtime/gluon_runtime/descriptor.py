@@ -111,7 +111,8 @@ class TensorDescriptor:
     def _check(self, base: ArrayView, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
         block_shape = _integers(self.block_shape, "block shape")
         geometry = base.address % self.alignment, shape, strides, str(self.padding)
-        _check_fields((type(self), type(self.layout)), base.dtype, geometry, block_shape)
+        classes: Any = type(self), type(self.layout)
+        _check_fields(classes, base.dtype, geometry, block_shape)
         return block_shape
 
 
