@@ -28,6 +28,10 @@ class AmdOptions(Options):
     kpack: int = 1
     matrix_instr_nonkdim: int = 0
 
+    @property
+    def schedule_hints(self) -> list[str]:
+        return str(self.schedule_hint).split(",")
+
     def check(self, target: Target) -> None:
         if self.num_ctas != 1:
             raise CompilationError(f"num_ctas must be 1 on {target.name}, not {self.num_ctas!r}: it has no clusters")
@@ -35,7 +39,8 @@ class AmdOptions(Options):
         most = TARGETS[target.name].max_waves_per_eu
         if not isinstance(self.waves_per_eu, int) or not 0 <= self.waves_per_eu <= most:
             raise CompilationError(f"waves_per_eu must be from 0 to {most} on {target.name}, not {self.waves_per_eu!r}")
-        check_choice("schedule_hint", self.schedule_hint, ("none", "attention"))
+        for hint in self.schedule_hints:
+            check_choice("schedule_hint", hint, ("none", "attention", "memory-bound-attention"))
         if self.maxnreg is not None:
             raise CompilationError(f"maxnreg is not supported on {target.name}", "limit registers with waves_per_eu")
         if self.launch_pdl:

@@ -14,7 +14,6 @@ from gluon.codegen.registry import Lowerings, lowers
 from gluon.codegen.unit import Unit
 from gluon.codegen.values import Reg, Tile, bit_width, const, i32, mangled
 from gluon.core.dtypes import DType
-from gluon.ir import ops
 from gluon.ir.backend import Target
 from gluon.ir.declare import OpKind
 from gluon.ir.nodes import Function, Op
@@ -24,7 +23,6 @@ from gluon.layouts.access import Instruction
 from gluon.layouts.conversion import SharedMemory
 
 amd_lowers = Lowerings(lowers)
-COPIES = (ops.async_copy_global_to_shared, amd.buffer_load_to_shared)
 PRINT_FUNCTIONS = ("__ockl_printf_begin", "__ockl_printf_append_string_n", "__ockl_printf_append_args")
 _PRINT_ARGUMENTS = 7  # that one call takes
 _LDS_DONE = 0xC07F  # gfx9's s_waitcnt lgkmcnt(0)
@@ -53,7 +51,6 @@ class AmdEmitter(Emitter):
 
     def __init__(self, unit: Unit, function: Function) -> None:
         super().__init__(unit, function)
-        self.aliasing = ""  # the metadata of loads from LDS
         self.wait_counts: dict[Op, int] = {}
         self._thread = self.amdgcn("i32", "workitem.id.x")
         self._thread.bits = self.num_warps * self.target.warp_size - 1
@@ -95,7 +92,12 @@ class AmdEmitter(Emitter):
 
     @cached_property
     def _copies_directly(self) -> bool:
-        return "buffer_to_lds" in self.target.features and any(op.kind in COPIES for op in self.unit.module.walk())
+        return "buffer_to_lds" in self.target.features and any(op.kind in amd.COPIES for op in self.unit.module.walk())
+
+    @cached_property
+    def _apart_from_copies(self) -> str:
+        """Kernels wait for their copies themselves. Without this, LLVM waits for all of them at each access to LDS."""
+        return self.alias_scopes("threads", "copies") if self._copies_directly else ""
 
     def barrier(self) -> None:
         if self._copies_directly:
@@ -124,8 +126,13 @@ class AmdEmitter(Emitter):
         else:
             moved = f"<{bits // 16} x i16>" if "tr16" in instruction.name else type
             loaded = self.perform(f"{instruction.name}.{mangled(moved)}", pointer, type=moved)
-        loaded.code += self.aliasing
+        loaded.code += self._apart_from_copies
         return self.elements(self.bitcast(loaded, type))
+
+    def store_shared(self, instruction: Instruction, offset: Reg, words: Tile) -> None:
+        value, pointer = self.vector(words), self.shared_pointer(offset)
+        code = f"store {value}, {pointer}, align {bit_width(value.type) // 8}{self._apart_from_copies}"
+        self.effect("void", code, value, pointer)
 
     def descriptor_types(self, type: DescriptorType) -> list[str]:
         """The base, the extents and the strides."""

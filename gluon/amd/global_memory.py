@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gluon.codegen.values import Reg, Tile, bit_width, const, vector_type
 from gluon.ir.nodes import Op
-from gluon.ir.types import element
+from gluon.ir.types import TensorType, element
 
 if TYPE_CHECKING:
     from gluon.amd.emitter import AmdEmitter
@@ -42,7 +42,8 @@ def store(e: AmdEmitter, op: Op, pointer: Reg, mask: Reg, words: Tile) -> None:
 def atomic(e: AmdEmitter, op: Op, pointer: Reg, mask: Reg, operands: Sequence[Tile]) -> Tile:
     """LLVM turns what the chip lacks into a loop of compare-and-swaps."""
     values = [e.vector(tile) for tile in operands]
-    type, scope, ordering = values[0].type, SCOPES[op.attrs["scope"]], op.attrs["sem"].replace("relaxed", "monotonic")
+    type, scope, is_tile = values[0].type, SCOPES[op.attrs["scope"]], isinstance(op.result.type, TensorType)
+    ordering = "monotonic" if is_tile or op.attrs["sem"] == "relaxed" else op.attrs["sem"]  # a tile has its own fences
     number, aligned = f"i{bit_width(type)}", f"align {bit_width(type) // 8}"
 
     def update() -> Tile:
@@ -51,7 +52,9 @@ def atomic(e: AmdEmitter, op: Op, pointer: Reg, mask: Reg, operands: Sequence[Ti
             code = f"atomicrmw {name} {pointer}, {values[0]} {scope} {ordering}, {aligned}"
             return [e.effect(type, code, pointer, *values)]
         expected, new = (e.bitcast(value, number) for value in values)
-        code = f"cmpxchg {pointer}, {expected}, {new} {scope} {ordering} {_ON_FAILURE.get(ordering, ordering)}, {aligned}"
+        code = (
+            f"cmpxchg {pointer}, {expected}, {new} {scope} {ordering} {_ON_FAILURE.get(ordering, ordering)}, {aligned}"
+        )
         pair = e.effect(f"{{{number}, i1}}", code, pointer, expected, new)
         return [e.bitcast(e.fields(pair, [number, "i1"])[0], type)]
 

@@ -151,7 +151,9 @@ def _write(header: tuple[int, ...], sections: list[Section], dynamic: Section, s
         file[section.offset : section.offset + len(section.data)] = section.data
         link = sections.index(section.link) + 1 if section.link else 0
         place = section.address, section.offset, len(section.data)
-        rows += _SECTION.pack(name, section.type, section.flags, *place, link, section.info, section.alignment, section.entry_size)
+        rows += _SECTION.pack(
+            name, section.type, section.flags, *place, link, section.info, section.alignment, section.entry_size
+        )
     ident, _, machine, version, _, _, _, flags, *_ = header
     sizes = _HEADER.size, _SEGMENT.size, _SEGMENTS, _SECTION.size, len(sections) + 1, len(sections)
     start = _HEADER.pack(ident, _SHARED_OBJECT, machine, version, 0, _HEADER.size, len(file), flags, *sizes)
@@ -185,6 +187,17 @@ def link(relocatable: bytes) -> bytes:
     everything.fill(sections)
     # DT_SYMTAB, DT_SYMENT, DT_STRTAB, DT_STRSZ, DT_HASH and DT_NULL
     strings = exported.strings
-    entries = 6, exported.section.address, 11, _SYMBOL.size, 5, strings.address, 10, len(strings.data), 4, hashes.address
+    entries = (
+        6,
+        exported.section.address,
+        11,
+        _SYMBOL.size,
+        5,
+        strings.address,
+        10,
+        len(strings.data),
+        4,
+        hashes.address,
+    )
     struct.pack_into("<10Q", dynamic.data, 0, *entries)
     return _write(_HEADER.unpack_from(relocatable), sections, dynamic, starts, end)

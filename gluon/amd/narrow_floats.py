@@ -14,10 +14,6 @@ if TYPE_CHECKING:
 _LARGEST = {"fp8e4nv": 448.0, "fp8e4b8": 240.0, "fp8e5": 57344.0, "fp8e5b16": 57344.0}
 
 
-def _name(e: AmdEmitter, dtype: DType) -> str | None:
-    return dict(zip(e.target.native_fp8, ("fp8", "bf8"))).get(dtype.name)
-
-
 def _in_fours(values: Tile) -> list[Tile]:
     filled = values + [encoded(values[0].type, 0)] * (-len(values) % 4)
     return [filled[start : start + 4] for start in range(0, len(filled), 4)]
@@ -51,9 +47,9 @@ def _narrow(e: AmdEmitter, values: Tile, name: str, largest: float) -> Tile:
 def convert(e: AmdEmitter, values: Tile, source: DType, to: DType, rounding: str) -> Tile | None:
     if source is float8e5 and to is float16:  # it is the upper half of one
         return [e.bitcast(e.shl(e.resize(byte, "i16"), 8), "half") for byte in values]
-    if (name := _name(e, source)) and not to.is_fp8() and to is not float64:
+    if (name := e.target.fp8_name(source)) and not to.is_fp8() and to is not float64:
         first = to if "scaled_convert" in e.target.features else float32
         return floats.convert(e, _widen(e, values, name, llvm_type(first))[: len(values)], first, to)
-    if source is float32 and rounding == "rtne" and (name := _name(e, to)):
+    if source is float32 and rounding == "rtne" and (name := e.target.fp8_name(to)):
         return _narrow(e, values, name, _LARGEST[to.name])[: len(values)]
     return None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gluon.core.dtypes import DType
 from gluon.ir.backend import Target
 
 
@@ -13,17 +14,27 @@ class AmdTarget(Target):
     copy_bytes: tuple[int, ...] = ()  # what a lane can move to LDS in one instruction, widest first
     max_waves_per_eu: int = 16
 
+    @property
+    def llvm_features(self) -> str:
+        return "-real-true16" if self.name.startswith("gfx11") else ""  # LLVM miscompiles with half registers
+
+    def fp8_name(self, dtype: DType) -> str | None:
+        """What the chip's instructions call the dtype, if they take it."""
+        return dict(zip(self.native_fp8, ("fp8", "bf8"))).get(dtype.name)
+
 
 _EVERY = frozenset({"amd", "fp8", "fp8_fnuz"})  # fp8 converts in software where it must
 _CDNA2 = _EVERY | {"mfma", "async_copy", "buffer_to_lds", "f32x2"}
 _CDNA3 = _CDNA2 | {"streaming_cache"}
-_CDNA4 = _CDNA3 | {"mfma_scaled", "scaled_convert", "lds_transpose", "permlane_swap"}
-_RDNA3 = _EVERY | {"wmma"}
-_RDNA4 = _RDNA3 | {"architected_sgprs"}
-_GFX1250 = _RDNA4 | {"wmma_scaled", "async_copy", "descriptors", "tdm", "lds_transpose", "f32x2"}
+_CDNA4 = _CDNA3 | {"mfma_scaled", "scaled_convert", "lds_transpose", "permlane_swap", "bf16_atomics"}
+_RDNA3 = _EVERY | {"wmma", "rdna_buffers"}
+_GFX12 = _EVERY | {"wmma", "architected_sgprs", "bf16_atomics"}
+_RDNA4 = _GFX12 | _RDNA3
+_GFX1250 = _GFX12 | {"wmma_scaled", "async_copy", "descriptors", "tdm", "lds_transpose", "f32x2"}
 _ELSEWHERE = {
     "mfma": "a CDNA chip (gfx90a, gfx942 or gfx950)",
     "mfma_scaled": "gfx950",
+    "bf16_atomics": "gfx950, gfx1200 or gfx1250",
     "wmma": "gfx1100, gfx1200 or gfx1250",
     "async_copy": "a CDNA chip (gfx90a, gfx942 or gfx950) or gfx1250",
     "buffer_to_lds": "a CDNA chip (gfx90a, gfx942 or gfx950)",
@@ -39,7 +50,7 @@ _ROWS = (
     ("gfx950", 160, 64, _CDNA4, 4, 9500, _OCP, (16, 4)),
     ("gfx1100", 64, 32, _RDNA3, 1, 11000, (), ()),
     ("gfx1200", 64, 32, _RDNA4, 2, 12000, _OCP, ()),
-    ("gfx1250", 320, 64, _GFX1250, 3, 12500, _OCP, (16, 8, 4, 1)),
+    ("gfx1250", 320, 64, _GFX1250, 3, 12500, _OCP, (16, 8, 4)),
 )
 
 TARGETS = {

@@ -44,7 +44,7 @@ class Unit:
         self._metadata: dict[str, int] = {}
         self._sites: dict[tuple[Any, ...], int] = {}
         self._buffer_numbers = {id(buffer): number for number, buffer in enumerate(plan.shared.buffers)}
-        self._compile_unit = self._node(
+        self._compile_unit = self.node(
             f"distinct !DICompileUnit(language: DW_LANG_C, file: {self._file(module.entry.location.file)}, "
             'producer: "gluon", isOptimized: true, emissionKind: DebugDirectivesOnly)'
         )
@@ -64,17 +64,18 @@ class Unit:
         """Adds a row to the report."""
         self.report[section].append({"file": op.location.file, "line": op.location.line, **facts})
 
-    def _node(self, text: str) -> str:
+    def node(self, text: str) -> str:
+        """The name of a metadata node."""
         return f"!{self._metadata.setdefault(text, len(self._metadata))}"
 
     def _file(self, path: str) -> str:
         # The assembler takes only ASCII; the debug table keeps the true name.
         folder, name = os.path.split(path.encode("ascii", "replace").decode().replace('"', "?").replace("\\", "/"))
-        return self._node(f"!DIFile(filename: {quoted(name)}, directory: {quoted(folder)})")
+        return self.node(f"!DIFile(filename: {quoted(name)}, directory: {quoted(folder)})")
 
     def subprogram(self, name: str, location: Location) -> str:
-        file, type = self._file(location.file), self._node(f"!DISubroutineType(types: {self._node('!{}')})")
-        return self._node(
+        file, type = self._file(location.file), self.node(f"!DISubroutineType(types: {self.node('!{}')})")
+        return self.node(
             f"distinct !DISubprogram(name: {quoted(name)}, scope: {file}, file: {file}, line: {location.line}, "
             f"type: {type}, spFlags: DISPFlagDefinition | DISPFlagOptimized, unit: {self._compile_unit})"
         )
@@ -84,9 +85,9 @@ class Unit:
         key = (op.location, partition, self._views(op), subprogram)
         column = self._sites.setdefault(key, len(self._sites) + 1)
         file = self._file(op.location.file)
-        scope = self._node(f"!DILexicalBlockFile(scope: {subprogram}, file: {file}, discriminator: 0)")
+        scope = self.node(f"!DILexicalBlockFile(scope: {subprogram}, file: {file}, discriminator: 0)")
         column *= column <= _MAX_COLUMN
-        return ", !dbg " + self._node(f"!DILocation(line: {op.location.line}, column: {column}, scope: {scope})")
+        return ", !dbg " + self.node(f"!DILocation(line: {op.location.line}, column: {column}, scope: {scope})")
 
     def _views(self, op: Op) -> tuple[tuple[str, tuple[int, ...]], ...]:
         own = self.plan.shared.of.get(op)
@@ -115,7 +116,7 @@ class Unit:
         return DebugTable(buffers, tuple(sites))
 
     def text(self, triple: str) -> str:
-        flags = [self._node(f"!{{i32 4, !{quoted(name)}, i32 {value}}}") for name, value in self.flags.items()]
+        flags = [self.node(f"!{{i32 4, !{quoted(name)}, i32 {value}}}") for name, value in self.flags.items()]
         return "\n".join(
             [
                 f'target triple = "{triple}"',

@@ -103,6 +103,14 @@ def make_tensor_descriptor(
                 f"the strides of a tensor descriptor must be multiples of 16 bytes, but {stride} elements of {dtype} "
                 f"take {stride * dtype.itemsize}"
             )
+    return describe_array(base, shape, strides, block_shape, layout, padding_option)
+
+
+def describe_array(
+    base: tensor, shape: Sequence[Any], strides: Sequence[Any], block_shape: Any, layout: Any, padding_option: str
+) -> tensor_descriptor:
+    """Leaves the strides to each copy engine's own rules."""
+    dtype = pointee(base, "make_tensor_descriptor")
     extents = [casts.index(casts.convert(x, int32) if _is_wide(x) else x, "an extent") for x in shape]
     steps = [casts.index(x, "a stride", int64) for x in strides]
     result = DescriptorType(dtype, expect.integers(block_shape, "the block shape"), expect.shared_layout(layout))

@@ -144,3 +144,6 @@ def buffer_load_to_shared(
     if other and not mask:
         raise CompilationError("`other` needs a `mask`: it is the value of the elements that are masked off")
     return TOKEN
+
+
+COPIES = (ops.async_copy_global_to_shared, buffer_load_to_shared)

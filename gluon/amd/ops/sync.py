@@ -55,7 +55,7 @@ def wait_barrier(barrier: Signals[SharedType], phase: DType) -> None:
     syntax="$barrier, $count attr-dict : type($barrier) -> type(result)",
 )
 def arrive_barrier(barrier: Signals[SharedType], *, count: int) -> Type:
-    """Every thread arrives. Gives the parity of the phase that it arrived in."""
+    """Every thread arrives. Gives the phase that it arrived in."""
     check_mbarrier(barrier)
     _check_range("an mbarrier's count", count, 1, _MAX_COUNT)
     return int32

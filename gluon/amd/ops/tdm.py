@@ -33,7 +33,9 @@ def _check_block(desc: DescriptorType, coords: list[DType], tile: SharedType) ->
             "use SwizzledSharedLayout(1, 1, 1, order) or PaddedSharedLayout.with_identity_for, in row-major order",
         )
     if tile.layout.padding(tile.tile_shape) != desc.layout.padding(desc.shape):
-        raise CompilationError(f"the descriptor and the buffer have different layouts:\n    {desc.layout}\n    {tile.layout}")
+        raise CompilationError(
+            f"the descriptor and the buffer have different layouts:\n    {desc.layout}\n    {tile.layout}"
+        )
 
 
 def padding_fields(tile: SharedType) -> tuple[int, int] | None:

@@ -69,7 +69,7 @@ def _distinct_bases(type: Type) -> list[int]:
     return gf2.independent(base for name in ("register", "lane", "warp") for base in type.linear[name])
 
 
-def _atomic_scratch(op: Op, site: Site, machine: type[Emitter]) -> int:
+def atomic_scratch(op: Op, site: Site, machine: type[Emitter]) -> int:
     """The one thread that applies an atomic passes the old value on to those that hold copies."""
     type = op.result.type
     distinct = _distinct_bases(type)
@@ -87,13 +87,14 @@ def _atomic(e: Emitter, op: Op, pointers: Tile, operands: list[Tile], masks: Til
         e.barrier()  # one thread releases what the whole partition wrote
     width = access_width(e, op["ptr"], op["mask"] if masks else None, e.atomic_width(op))
     owner, old = e.owns(type), []
-    for i in range(0, len(pointers), width):
-        mask = e.all_of(owner, masks[i] if masks else None)
-        old += e.atomic(op, pointers[i], mask, [tile[i : i + width] for tile in operands], _is_wanted(op))
-    return _share(e, op, old) if op in e.plan.shared.of else old
+    with e.ordering(op, len(pointers) // width) as single:
+        for i in range(0, len(pointers), width):
+            mask = e.all_of(owner, masks[i] if masks else None)
+            old += e.atomic(single, pointers[i], mask, [tile[i : i + width] for tile in operands], _is_wanted(op))
+    return share_results(e, op, old) if op in e.plan.shared.of else old
 
 
-def _share(e: Emitter, op: Op, old: Tile) -> Tile:
+def share_results(e: Emitter, op: Op, old: Tile) -> Tile:
     type, itemsize = op.result.type, element(op.result.type).itemsize
     local = _distinct_bases(type)
     layout = type.linear if isinstance(type, TensorType) else None
@@ -118,12 +119,12 @@ def _share(e: Emitter, op: Op, old: Tile) -> Tile:
     return values
 
 
-@lowers(ops.atomic_rmw, scratch=_atomic_scratch)
+@lowers(ops.atomic_rmw, scratch=atomic_scratch)
 def _read_modify_write(e: Emitter, op: Op, pointers: Tile, values: Tile, masks: Tile | None) -> Tile:
     return _atomic(e, op, pointers, [values], masks)
 
 
-@lowers(ops.atomic_cas, scratch=_atomic_scratch)
+@lowers(ops.atomic_cas, scratch=atomic_scratch)
 def _compare_and_swap(e: Emitter, op: Op, pointers: Tile, expected: Tile, values: Tile) -> Tile:
     return _atomic(e, op, pointers, [expected, values], None)
 

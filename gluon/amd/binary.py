@@ -1,0 +1,86 @@
+"""From LLVM IR to a code object."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+from dataclasses import dataclass, replace
+
+from gluon.amd import linker, rocm
+from gluon.amd.backend import AmdOptions
+from gluon.amd.targets import AmdTarget
+from gluon.codegen import toolchain
+from gluon.codegen.unit import Unit
+from gluon.core.errors import CompilationError
+from gluon.ir.backend import Observer
+
+TRIPLE = "amdgcn-amd-amdhsa"
+_UNSET_IDS = re.compile(r'"amdgpu-no-workgroup-id-[xyz]"')
+_HAS_ASSEMBLY = re.compile(r'\basm (sideeffect )?"[^"]')
+
+
+@dataclass(frozen=True)
+class Binary:
+    llir: str  # optimized, and still calling the functions that print, where the emulator takes them
+    assembly: str
+    code: bytes  # empty if the kernel prints and ockl is not installed
+
+
+def define_library_settings(unit: Unit, target: AmdTarget, options: AmdOptions) -> None:
+    """The constants that AMD's libraries branch on."""
+    flags = {"unsafe_math_opt": 0, "finite_only_opt": 0, "correctly_rounded_sqrt32": 1}
+    flags |= {"daz_opt": options.allow_flush_denorm, "wavefrontsize64": target.warp_size == 64}
+    settings = [(name, "i8", int(value)) for name, value in flags.items()]
+    for name, type, value in [*settings, ("ISA_version", "i32", target.isa_version), ("ABI_version", "i32", 500)]:
+        unit.definitions.append(f"@__oclc_{name} = linkonce_odr hidden addrspace(4) constant {type} {value}")
+
+
+def _libraries(needs: list[str], given: dict[str, str]) -> tuple[str, ...]:
+    paths = dict(given) if needs else {}
+    for symbol in needs:
+        if (name := symbol[2:6]) in ("ocml", "ockl") and name not in paths:
+            if not (path := rocm.library(name)):
+                raise CompilationError(f"{symbol} needs AMD's library {name}, which is missing", rocm.INSTALL_LIBRARIES)
+            paths[name] = path
+    return tuple(paths.values())
+
+
+def assemble(assembly: str, target: AmdTarget) -> bytes:
+    """llvmlite has no parser for AMD's assembly."""
+    if not (clang := rocm.assembler()):
+        raise CompilationError(
+            "inline assembly for AMD GPUs needs an assembler, which is missing", rocm.INSTALL_ASSEMBLER
+        )
+    command = [clang, "-c", "-x", "assembler", "-target", TRIPLE, f"-mcpu={target.name}", "-o", "-", "-"]
+    done = subprocess.run(command, input=assembly.encode(), capture_output=True, check=False)
+    if done.returncode:
+        complaint = "\n".join(done.stderr.decode(errors="replace").splitlines()[:3])
+        raise CompilationError(f"the assembler {clang} refused the code:\n{complaint}")
+    return done.stdout
+
+
+def build(unit: Unit, name: str, target: AmdTarget, options: AmdOptions, observe: Observer) -> Binary:
+    given, generated = dict(options.extern_libs), unit.text(TRIPLE)
+    text = observe("llir", generated) or generated
+    has_assembly = bool(_HAS_ASSEMBLY.search(text))
+    # What we did not write may end LLVM's process, and so may its ready-made schedules.
+    is_risky = text is not generated or has_assembly or (given and unit.libraries) or "iglp.opt" in text
+    run = toolchain.run_apart if is_risky else toolchain.run
+    printing = sorted(symbol for symbol in unit.libraries if symbol.startswith("__ockl_printf"))
+    needs = sorted(unit.libraries.difference(printing))
+    flags = (f"-sink-insts-to-avoid-spills={str('attention' in options.schedule_hints).lower()}",)
+    job = toolchain.Job(text, name, TRIPLE, target.name, target.llvm_features, flags, emit=())
+    llir = final = run(replace(job, libraries=_libraries(needs, given), needs=tuple(needs))).llir
+    can_link = not printing or "ockl" in given or rocm.library("ockl") is not None
+    if printing and can_link:
+        everything = sorted(unit.libraries)
+        final = run(replace(job, libraries=_libraries(everything, given), needs=tuple(everything))).llir
+    if "architected_sgprs" in target.features:  # the hardware sets up the ids of a workgroup only all together
+        final = _UNSET_IDS.sub("", final)
+    forms = ("assembly",) if has_assembly or not can_link else ("assembly", "object")
+    product = run(replace(job, text=final, optimize=False, emit=forms))
+    assembly = observe("amdgcn", product.assembly) or product.assembly
+    if not can_link:
+        return Binary(llir, assembly, b"")
+    is_as_emitted = product.object and assembly is product.assembly
+    return Binary(llir, assembly, linker.link(product.object if is_as_emitted else assemble(assembly, target)))

@@ -1,0 +1,95 @@
+"""One kernel from its finished TTGIR to a code object."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+
+from gluon.amd import binary, passes
+from gluon.amd.backend import AmdOptions
+from gluon.amd.emitter import AmdEmitter
+from gluon.amd.lower.copies import sure_instructions
+from gluon.amd.targets import AmdTarget
+from gluon.codegen import kernel
+from gluon.codegen.unit import Unit
+from gluon.codegen.values import GLOBAL, Reg, Tile
+from gluon.core.errors import located
+from gluon.ir.backend import Compiled, Observer, Site
+from gluon.ir.nodes import Module
+from gluon.ir.types import DescriptorType
+from gluon.passes import Plan, analyze_axes
+from gluon.passes.dead_code import eliminate_dead
+from gluon_runtime.program import Program, TileSpec
+
+scratch_bytes = partial(kernel.scratch_bytes, AmdEmitter)
+
+
+def prepare(module: Module, target: AmdTarget, options: AmdOptions) -> None:
+    kernel.mark_unused_atomics(module)
+    axis = analyze_axes(module)
+    passes.use_buffers(module.entry, target, Site(target, module.num_warps), axis)
+    passes.plan_copies(module.entry, target, axis)
+    eliminate_dead(module, target)
+    if "attention" in options.schedule_hints and "mfma" in target.features:
+        passes.hint_attention(module.entry)
+
+
+def _arguments(e: AmdEmitter) -> tuple[list[Reg], list[Tile]]:
+    """A descriptor arrives as its base, and the arguments after it are its extents and strides."""
+    values, declared, tiles = e.function.body.args, [], []
+    for number, value in enumerate(values):
+        if isinstance(value.type, DescriptorType):
+            parameter, tile = Reg(GLOBAL, f"%arg{number}"), []
+        else:
+            parameter, tile = kernel.scalar_argument(e, value, number)
+        declared.append(parameter)
+        tiles.append(tile)
+    for number, value in enumerate(values):
+        if isinstance(value.type, DescriptorType):
+            tiles[number] = [declared[number], *(tile[0] for tile in tiles[number + 1 :][: 2 * value.type.rank])]
+    return declared, tiles
+
+
+def _attributes(e: AmdEmitter, options: AmdOptions) -> str:
+    attributes = {
+        "amdgpu-flat-work-group-size": f"1,{e.num_warps * e.target.warp_size}",
+        "denormal-fp-math-f32": "preserve-sign" if options.allow_flush_denorm else "ieee",
+        "uniform-work-group-size": "true",
+    }
+    if options.waves_per_eu:
+        attributes["amdgpu-waves-per-eu"] = f"{options.waves_per_eu},{options.waves_per_eu}"
+    if "memory-bound-attention" in options.schedule_hints:
+        attributes["amdgpu-sched-strategy"] = "iterative-ilp"
+    return " ".join(f'"{name}"="{value}"' for name, value in attributes.items())
+
+
+def _define_entry(e: AmdEmitter, options: AmdOptions) -> str:
+    declared, tiles = _arguments(e)
+    e.wait_counts = passes.count_waits(e.function.body, sure_instructions)
+    e.lower_block(e.function.body, tiles)
+    e.effect("void", "ret void")
+    parameters = ", ".join(f"{each.type} inreg {each.name}" for each in declared)  # preloaded into scalar registers
+    head = f"define amdgpu_kernel void @{kernel.entry_name(e.function)}({parameters})"
+    return f"{head} nounwind {_attributes(e, options)} !dbg {e.subprogram} {{\n{e.body_text()}\n}}"
+
+
+def _count(assembly: str, field: str) -> int:
+    found = re.search(rf"^\s*\.{field}:\s*(\d+)", assembly, re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+def compile_kernel(module: Module, plan: Plan, target: AmdTarget, options: AmdOptions, observe: Observer) -> Compiled:
+    unit = Unit(module, plan, target, options)
+    unit.flags["amdhsa_code_object_version"] = 500
+    with located(module.entry.location):
+        kernel.define_callees(AmdEmitter, unit)
+        unit.definitions.append(_define_entry(AmdEmitter(unit, module.entry), options))
+        if unit.libraries:
+            binary.define_library_settings(unit, target, options)
+        built = binary.build(unit, kernel.entry_name(module.entry), target, options, observe)
+        registers, scratch = (_count(built.assembly, name) for name in ("vgpr_count", "private_segment_fixed_size"))
+        metadata = kernel.metadata(
+            unit, lambda type: TileSpec(type.shape, type.shape), n_regs=registers, n_spills=scratch // 4
+        )
+    asm = {"llir": built.llir, "amdgcn": built.assembly, "hsaco": built.code}
+    return Compiled(Program(metadata, built.code, built.llir, unit.debug_table()), asm, unit.report, [])

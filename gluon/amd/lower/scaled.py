@@ -1,0 +1,69 @@
+"""Products of block-scaled operands, on gfx950 and gfx1250. Here the order of K matters: it picks the scale."""
+
+from __future__ import annotations
+
+from gluon.amd import ops as amd
+from gluon.amd.emitter import AmdEmitter, amd_lowers
+from gluon.amd.lower.matrix import Coords, operand_vector, result_tiles
+from gluon.codegen.lower.dot import Fragments
+from gluon.codegen.values import FALSE, Reg, Tile, const, i32, mangled, vector_type
+from gluon.ir.nodes import Op
+from gluon.layouts.amd import AMDMFMALayout
+from gluon.layouts.linear import unflatten
+
+_CODES = {"e4m3": 0, "e5m2": 1, "e2m1": 4}
+_ONE = const("i8", 127)  # in e8m0
+
+
+class _Operand:
+    def __init__(self, e: AmdEmitter, op: Op, index: int, tile: Tile, scales: Tile | None) -> None:
+        name, (size, _, depth) = "ab"[index], op.result.type.layout.instr_shape
+        type, format = op[name].type, op.attrs[f"{name}_format"]
+        self.e, self.index, self.code = e, index, i32(_CODES[format])
+        self.fragments = Fragments(type, tile)
+        self.depths = self.fragments.along(-1 - index)
+        self.bytes = size * depth // e.target.warp_size // (2 if format == "e2m1" else 1)  # of a lane
+        self.blocks = depth // amd.SCALE_BLOCK
+        scale_type = op[f"{name}_scale"].type if scales else amd.scale_type(type, index, format)
+        self.scales = Fragments(scale_type, scales or [_ONE] * len(e.part_types(scale_type)))
+        self.upper = unflatten(scale_type.linear["lane"][4], scale_type.shape)[-2]
+
+    def values(self, corner: Coords, step: int) -> Reg:
+        (*batch, m, n), depths = corner, self.depths[step * self.bytes : (step + 1) * self.bytes]
+        values = [self.fragments[(*batch, k, n) if self.index else (*batch, m, k)] for k in depths]
+        return operand_vector(self.e, values, vector_type(self.bytes // 4, "i32"))
+
+    def mfma_scale(self, corner: Coords, step: int) -> list[Reg]:
+        """A lane has one scale for each instruction, which picks it from a word of four."""
+        position = self.scales.coords.index((*corner[:-2], corner[self.index - 2], step * self.blocks))
+        four = self.scales.tile()[position & -4 :][:4]
+        return [i32(position % 4), self.e.resize(self.e.pack(four)[0], "i32")]
+
+    def wmma_scale(self, corner: Coords, step: int) -> list[Reg]:
+        """The half of the wave that holds the four scales, their format, and the word."""
+        row = corner[self.index - 2]
+        four = [self.scales[(*corner[:-2], row & ~self.upper, step * self.blocks + k)] for k in range(self.blocks)]
+        return [i32(bool(row & self.upper)), i32(0), self.e.pack(four)[0]]
+
+
+@amd_lowers(amd.dot_scaled)
+def _dot_scaled(e: AmdEmitter, op: Op, a: Tile, b: Tile, acc: Tile, *scales: Tile | None) -> Tile:
+    layout, total = op.result.type.layout, Fragments(op.result.type, acc)
+    first, second = (_Operand(e, op, index, tile, scales[index]) for index, tile in enumerate((a, b)))
+    if layout.transposed:
+        first, second = second, first
+    name = f"scale.f32.{'x'.join(map(str, layout.instr_shape))}.f8f6f4"
+    for corner, places in result_tiles(layout, total):
+        c = e.vector([total[at] for at in places])
+        for step in range(len(first.depths) // first.bytes):
+            x, y = first.values(corner, step), second.values(corner, step)
+            types = f"{mangled(x.type)}.{mangled(y.type)}"
+            if isinstance(layout, AMDMFMALayout):
+                factors = first.mfma_scale(corner, step) + second.mfma_scale(corner, step)
+                c = e.amdgcn(c.type, f"mfma.{name}.{types}", x, y, c, first.code, second.code, *factors)
+            else:
+                factors = first.wmma_scale(corner, step) + second.wmma_scale(corner, step)
+                args = first.code, x, second.code, y, const("i16", 0), c, *factors, FALSE, FALSE
+                c = e.amdgcn(c.type, f"wmma.{name}.{mangled(c.type)}.{types}", *args)
+        total.update(places, e.elements(c))
+    return total.tile()

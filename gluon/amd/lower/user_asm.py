@@ -1,0 +1,11 @@
+"""Users' inline assembly, with operands in vector, scalar or accumulator registers."""
+
+from functools import partial
+
+from gluon.amd.emitter import amd_lowers
+from gluon.codegen.lower.user_asm import inline_asm
+from gluon.ir import ops
+
+_REGISTERS = {"v": ("v", ""), "s": ("s", ""), "a": ("a", ""), "r": ("v", "")}
+
+amd_lowers(ops.inline_asm)(partial(inline_asm, registers=_REGISTERS))

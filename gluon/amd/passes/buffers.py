@@ -1,0 +1,160 @@
+"""Turns plain loads and stores into buffer instructions, which take half the address registers and no branch.
+
+A buffer's offsets are unsigned and reach 2 GiB. So the array must lie within 2 GiB, the offsets must not be negative,
+and either the base cannot be below the argument, or the offsets are too small to reach far from it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from gluon.amd import ops as amd
+from gluon.amd.passes.widths import settle_width, width_of
+from gluon.amd.targets import AmdTarget
+from gluon.core.dtypes import DType, int32
+from gluon.ir import ops
+from gluon.ir.backend import Site
+from gluon.ir.builder import Builder
+from gluon.ir.nodes import Block, Function, Op, Value
+from gluon.ir.types import TensorType, element, like
+from gluon.passes.axis import AxisInfo
+from gluon.passes.editing import constant_of, handed, set_handed
+
+_RESHAPES = (ops.broadcast, ops.expand_dims, ops.convert_layout, ops.reshape, ops.trans)
+_REACH = 1 << 31
+_DEEPEST = 12  # of the expressions that are searched for a bound
+
+
+@dataclass(frozen=True)
+class _Split:
+    """Pointers into one argument's array, as `base + offsets`."""
+
+    base: Value
+    offsets: Value | None = None
+    is_ahead: bool = True  # the base is not below the argument
+    bound: int = 0  # of the offsets
+
+    @property
+    def is_in_reach(self) -> bool:
+        return self.is_ahead or self.bound * self.base.type.element_ty.itemsize < _REACH
+
+
+def _bound(value: Value, depth: int = _DEEPEST) -> int:
+    """No element exceeds this, and none is negative unless it is `_REACH` or more."""
+    op = value.op
+    if op is None or not depth:
+        return _REACH
+    if op.kind is ops.make_range:
+        return op.attrs["end"] if op.attrs["start"] >= 0 else _REACH
+    if op.kind is ops.constant:
+        return op.attrs["value"] if op.attrs["value"] >= 0 else _REACH
+    if op.kind in (*_RESHAPES, ops.splat, ops.extsi):
+        return _bound(op.operands[0], depth - 1)
+    if op.kind in (ops.addi, ops.muli):
+        a, b = (_bound(operand, depth - 1) for operand in op.operands)
+        return a + b if op.kind is ops.addi else a * b
+    return _REACH
+
+
+def _is_uniform(value: Value) -> bool:
+    return isinstance(value.type, DType) or (value.op is not None and value.op.kind in (ops.splat, ops.constant))
+
+
+class _Rewriter:
+    def __init__(self, target: AmdTarget, site: Site, axis: dict[Value, AxisInfo]) -> None:
+        self.target, self.axis = target, axis
+        self.b = Builder(Block(), site)
+        self.splits: dict[Value, _Split] = {}
+
+    def run(self, block: Block) -> None:
+        """Whatever this builds in vain is dead code."""
+        given, block.ops = block.ops, []
+        with self.b.inside(block):
+            for op in given:
+                self.b.location, self.b.tags = op.location, None
+                if op.kind is ops.for_:
+                    self._loop(op)
+                elif op.kind in (ops.if_, ops.while_):
+                    for region in op.regions:
+                        self.run(region)
+                elif op.operands and (split := self.splits.get(op.operands[0])):
+                    self._follow(op, split)
+                block.ops.append(op)
+
+    def _follow(self, op: Op, split: _Split) -> None:
+        found: _Split | None = None
+        if op.kind is ops.addptr:
+            found = self._moved(split, op["offset"])
+        elif op.kind is ops.splat or (op.kind in _RESHAPES and not split.offsets):
+            found = split
+        elif op.kind in _RESHAPES:
+            offsets = self.b(op.kind, split.offsets, result=like(op.result.type, int32), **op.attrs)
+            found = replace(split, offsets=offsets)
+        elif op.kind in (ops.load, ops.store) and split.offsets and split.is_in_reach:
+            self._access(op, split)
+        if found:
+            self.splits[op.result] = found
+
+    def _moved(self, split: _Split, step: Value) -> _Split | None:
+        b, bits, is_natural = self.b, element(step.type).primitive_bitwidth, self.axis[step].natural
+        if bits < 32:
+            return None
+        if _is_uniform(step):
+            if isinstance(step.type, TensorType):
+                number = constant_of(step)
+                step = step.op.operands[0] if number is None else b.constant(number, step.type.dtype)  # type: ignore[union-attr]
+            return replace(split, base=b(ops.addptr, split.base, step), is_ahead=split.is_ahead and is_natural)
+        if is_natural:
+            narrow = step if bits == 32 else b(ops.trunci, step, to=int32)
+            offsets = b(ops.addi, split.offsets, narrow) if split.offsets else narrow
+            return replace(split, offsets=offsets, bound=split.bound + _bound(step))
+        if step.op and step.op.kind is ops.addi and any(map(_is_uniform, step.op.operands)):
+            first = self._moved(split, step.op.operands[0])
+            return first and self._moved(first, step.op.operands[1])
+        return None
+
+    def _loop(self, loop: Op) -> None:
+        """Pointers that all take the same steps keep their offsets, and only their base is carried."""
+        (body,), followed = loop.regions, []
+        for init, arg, end, result in zip(handed(loop), body.args[1:], handed(body.terminator), list(loop.results)):
+            if (split := self.splits.get(init)) and (steps := _steps(arg, end)) is not None:
+                is_ahead = split.is_ahead and all(self.axis[step].natural for step in steps)
+                body.args.append(Value(split.base.type))
+                loop.results.append(Value(split.base.type, loop))
+                self.splits[arg] = replace(split, base=body.args[-1], is_ahead=is_ahead)
+                self.splits[result] = replace(split, base=loop.results[-1], is_ahead=is_ahead)
+                followed.append((split.base, end))
+        self.run(body)
+        set_handed(loop, handed(loop) + [base for base, _ in followed])
+        set_handed(body.terminator, handed(body.terminator) + [self.splits[end].base for _, end in followed])
+
+    def _access(self, op: Op, split: _Split) -> None:
+        if op.attrs.get("volatile") or (op.attrs["cache"] and "streaming_cache" not in self.target.features):
+            return
+        settle_width(op, width_of(op, self.axis))
+        if op.kind is ops.load:
+            kind, arguments = amd.buffer_load, [split.base, split.offsets, None, op["mask"], op["other"]]
+        else:
+            kind, arguments = amd.buffer_store, [op["value"], split.base, split.offsets, None, op["mask"]]
+        op.kind, op.attrs = kind, {"cache": op.attrs["cache"]}
+        op.set_arguments(arguments)
+
+
+def _steps(start: Value, end: Value) -> list[Value] | None:
+    """What is added on the way from one to the other, if that is the same for all elements."""
+    steps = []
+    while end is not start:
+        if end.op is None or end.op.kind is not ops.addptr:
+            return None
+        end, step = end.op.operands
+        if not _is_uniform(step) or element(step.type).primitive_bitwidth < 32:
+            return None
+        steps.append(step)
+    return steps
+
+
+def use_buffers(function: Function, target: AmdTarget, site: Site, axis: dict[Value, AxisInfo]) -> None:
+    rewriter = _Rewriter(target, site, axis)
+    rewriter.splits = {arg: _Split(arg) for arg, tags in function.arg_tags.items() if "tt.pointer_range" in tags}
+    if rewriter.splits:
+        rewriter.run(function.body)

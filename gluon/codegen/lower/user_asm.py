@@ -1,0 +1,94 @@
+"""Users' inline assembly. LLVM ends the process over a bad constraint or operand, so all of them are checked here."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from gluon.codegen.emitter import Emitter
+from gluon.codegen.values import Reg, Tile, bit_width, llvm_type
+from gluon.core.errors import CompilationError
+from gluon.ir.nodes import Op
+from gluon.ir.types import element
+
+# For each letter of a constraint: the one that LLVM gets, and its type, or "" if it is as wide as the operand needs
+Registers = Mapping[str, tuple[str, str]]
+_OPERAND = re.compile(r"\$(?:\$|(\d+)|\{(\d+)\}|\{:uid\}|(?P<stray>))")
+
+
+def _word_types(type: str, pack: int) -> list[str]:
+    """Elements narrower than 32 bits share a register."""
+    width = bit_width(type)
+    per_word = min(pack, max(32 // width, 1))
+    if pack % per_word:
+        raise CompilationError(f"pack={pack} does not fill whole registers with elements of {width} bits")
+    return [f"i{width * per_word}"] * (pack // per_word)
+
+
+def _parse(op: Op, outputs: list[str], inputs: list[str], registers: Registers) -> list[str]:
+    """The LLVM type of each operand."""
+    codes = [code.strip() for code in op.attrs["constraints"].split(",") if code.strip() not in ("", "~{memory}")]
+    if [code.startswith("=") for code in codes] != [True] * len(outputs) + [False] * len(inputs):
+        raise CompilationError(
+            f"the constraints {op.attrs['constraints']!r} must name {len(outputs)} outputs (with =) "
+            f"and then {len(inputs)} inputs",
+            "each operand takes one register for each 32 bits of its `pack` elements",
+        )
+    types: list[str] = []
+    for number, (code, given) in enumerate(zip(codes, outputs + inputs)):
+        code = code.lstrip("=&")
+        tied = code.isdigit() and number >= len(outputs) > int(code) and codes.count(code) == 1
+        if tied or (code in ("n", "i") and number >= len(outputs)):
+            type = types[int(code)] if tied else given
+        elif code in registers:
+            type = registers[code][1] or f"i{max(bit_width(given), 32)}"
+        else:
+            raise CompilationError(
+                f"the constraint {code!r} is not one of {', '.join(registers)}, n or an output's number"
+            )
+        if bit_width(type) < bit_width(given):
+            raise CompilationError(
+                f"the constraint {code!r} has {bit_width(type)} bits, but its operand has {bit_width(given)}"
+            )
+        types.append(type)
+    for found in _OPERAND.finditer(op.attrs["asm"]):
+        if found["stray"] is not None or int(found[1] or found[2] or 0) >= len(types):
+            raise CompilationError(
+                f"the assembly names an operand that does not exist: there are $0 to ${len(types) - 1}"
+            )
+    return types
+
+
+def _fit(e: Emitter, value: Reg, type: str) -> Reg:
+    return e.bitcast(e.resize(e.bitcast(value, f"i{bit_width(value.type)}"), f"i{bit_width(type)}"), type)
+
+
+def inline_asm(e: Emitter, op: Op, args: list[Tile], registers: Registers) -> list[Tile]:
+    pack, count = op.attrs["pack"], len(e.part_types(op.results[0].type))
+    result_types = [llvm_type(element(result.type)) for result in op.results]
+    words_of = [_word_types(type, pack) for type in result_types]
+    outputs = [word for words in words_of for word in words]
+    types = _parse(op, outputs, [word for tile in args for word in _word_types(tile[0].type, pack)], registers)
+    codes = [code.strip() for code in op.attrs["constraints"].split(",") if code.strip()]
+    codes = [code[:-1] + registers[code[-1]][0] if code[-1] in registers else code for code in codes]
+    results: list[Tile] = [[] for _ in op.results]
+    for start in range(0, count, pack):
+        given = [word for tile in args for word in _words(e, [tile[(start + i) % count] for i in range(pack)])]
+        inputs = [_fit(e, word, type) for word, type in zip(given, types[len(outputs) :])]
+        if any(code in ("n", "i") and word.const is None for code, word in zip(codes[len(outputs) :], inputs)):
+            raise CompilationError("the constraint 'n' needs a constant operand")
+        returned = iter(e.asm(op.attrs["asm"], ",".join(codes), types[: len(outputs)], inputs, op.attrs["pure"]))
+        for result, type, words in zip(results, result_types, words_of):
+            for word in words:
+                result += _elements(e, _fit(e, next(returned), word), type)
+    return [result[:count] for result in results]
+
+
+def _words(e: Emitter, values: Tile) -> Tile:
+    per_word = len(values) // len(_word_types(values[0].type, len(values)))
+    return [e.vector(values[i : i + per_word]) for i in range(0, len(values), per_word)]
+
+
+def _elements(e: Emitter, word: Reg, type: str) -> Tile:
+    count = bit_width(word.type) // bit_width(type)
+    return e.elements(e.bitcast(word, type if count == 1 else f"<{count} x {type}>"))

@@ -1,0 +1,104 @@
+"""Buffer instructions, which take one pointer and a tile of 32-bit offsets. They reach 2 GiB from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from gluon.amd import ops as amd
+from gluon.core.dtypes import DType, PointerType, bfloat16, float64, int1, int8, int32
+from gluon.core.errors import CompilationError
+from gluon.ir import ops
+from gluon.ir.nodes import Value
+from gluon.ir.types import TensorType
+from gluon.language import expect, memory
+from gluon.language.casts import convert, operand, reinterpret
+from gluon.language.context import current, emit
+from gluon.language.shapes import common_tile
+from gluon.language.values import describe, tensor
+
+
+def addressed(user: str, ptr: Any, offsets: Any, *others: Any, writes: bool = False) -> tuple[Value, Value, TensorType]:
+    """The base, the offsets and the access's tile, whose dtype is that of an element in memory."""
+    dtype = memory.pointee(ptr, user, writes)
+    if ptr.shape:
+        raise CompilationError(
+            f"{user} needs one scalar pointer, not {describe(ptr)}", "pass the base pointer and the offsets apart"
+        )
+    if expect.tile(offsets, f"the offsets of {user}").dtype.signless is not int32:
+        raise CompilationError(
+            f"the offsets of {user} must have the dtype int32 or uint32, not {offsets.dtype}",
+            "add the part that needs 64 bits to the pointer",
+        )
+    tile = common_tile((offsets, *others))
+    assert tile
+    if dtype is int1:
+        ptr, dtype = reinterpret(ptr, PointerType(int8)), int8
+    return ptr.handle, memory.fitted(offsets, offsets.dtype, tile), TensorType(dtype, tile.shape, tile.layout)  # type: ignore[return-value]
+
+
+def masking(mask: Any, other: Any) -> tuple[Any, Any]:
+    if mask is None and other is not None:
+        raise CompilationError("`other` needs a `mask`: it is the value of the elements that are masked off")
+    mask = memory.mask_operand(mask)
+    return mask, None if mask is None or other is None else operand(other)
+
+
+def buffer_load(ptr: tensor, offsets: tensor, mask: Any = None, other: Any = None, cache: str | None = None) -> tensor:
+    """Reads `ptr[offsets]`. Where `mask` is false it gives `other`, or zero. Offsets must not be negative."""
+    mask, other = masking(mask, other)
+    base, at, tile = addressed("buffer_load", ptr, offsets, mask, other)
+    operands = memory.fitted(mask, int1, tile), memory.fitted(other, tile.dtype, tile)
+    loaded = emit(
+        amd.buffer_load, base, at, None, *operands, cache=memory.cache_option(cache, ops.LOAD_CACHE, "a load")
+    )
+    return convert(tensor(loaded, tile.dtype), memory.pointee(ptr, "buffer_load"))
+
+
+def _written(user: str, ptr: Any, offsets: Any, value: Any, mask: Any) -> list[Value | None]:
+    """The operands of a store or an atomic."""
+    value, mask = operand(value), memory.mask_operand(mask)
+    base, at, tile = addressed(user, ptr, offsets, value, mask, writes=True)
+    if tile.shape != offsets.shape:
+        raise CompilationError(
+            f"the offsets of {user} have the shape {offsets.shape}, but its value or mask has {list(tile.shape)}",
+            "give each element its own offset",
+        )
+    value = convert(value, memory.pointee(ptr, user))
+    return [memory.fitted(value, tile.dtype, tile), base, at, None, memory.fitted(mask, int1, tile)]
+
+
+def buffer_store(stored_value: Any, ptr: tensor, offsets: tensor, mask: Any = None, cache: str | None = None) -> None:
+    """Writes `ptr[offsets]` where `mask` is true."""
+    operands = _written("buffer_store", ptr, offsets, stored_value, mask)
+    emit(amd.buffer_store, *operands, cache=memory.cache_option(cache, ops.STORE_CACHE, "a store"))
+
+
+def _atomic_kind(name: str, dtype: DType) -> str:
+    if name in ("min", "max") and dtype.is_floating():
+        raise CompilationError(f"buffer_atomic_{name} does not support the dtype {dtype}", f"use gl.atomic_{name}")
+    if name == "add" and dtype is bfloat16:
+        current().builder.site.target.require("bf16_atomics", "buffer_atomic_add on bf16")
+    return memory.atomic_kind(name, dtype)
+
+
+def _atomic_function(name: str) -> Callable[..., tensor]:
+    user = f"buffer_atomic_{name}"
+
+    def function(
+        ptr: tensor, offsets: tensor, value: Any, mask: Any = None, sem: Any = None, scope: Any = None
+    ) -> tensor:
+        operands, dtype = _written(user, ptr, offsets, value, mask), memory.pointee(ptr, user)
+        if name in ("min", "max") and dtype is float64:
+            return getattr(memory, f"atomic_{name}")(ptr + offsets, value, mask, sem, scope)  # type: ignore[operator]
+        kind = _atomic_kind(name, dtype)
+        return tensor(emit(amd.buffer_atomic_rmw, *operands, kind=kind, **memory.ordering(sem, scope)), dtype)
+
+    function.__name__ = function.__qualname__ = user
+    function.__doc__ = f"Like `gl.atomic_{name}` on `ptr[offsets]`."
+    return function
+
+
+buffer_atomic_add, buffer_atomic_min, buffer_atomic_max = map(_atomic_function, ("add", "min", "max"))
+buffer_atomic_and, buffer_atomic_or, buffer_atomic_xor = map(_atomic_function, ("and", "or", "xor"))
+buffer_atomic_xchg = _atomic_function("xchg")

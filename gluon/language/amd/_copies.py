@@ -1,0 +1,42 @@
+"""What the direct copies to LDS of CDNA and of gfx1250 share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gluon.core.dtypes import int1
+from gluon.ir import ops
+from gluon.language import expect, memory
+from gluon.language.amd._buffers import masking
+from gluon.language.context import current, emit
+from gluon.language.shared import buffer
+
+
+def require(feature: str, user: str) -> None:
+    current().builder.site.target.require(feature, user)
+
+
+def copy_from_pointers(user: str, dest: Any, pointer: Any, mask: Any, other: Any, cache_modifier: Any) -> None:
+    require("amd", user)
+    require("async_copy", user)
+    dest, dtype = buffer(dest, "the destination of a copy"), memory.pointee(pointer, user)
+    mask, other = masking(mask, other)
+    tile = memory.access_tile(user, pointer, mask, other, may_grow=True)
+    emit(
+        ops.async_copy_global_to_shared,
+        memory.fitted(pointer, pointer.dtype, tile),
+        dest.handle,
+        memory.fitted(mask, int1, tile),
+        memory.fitted(other, dtype, tile),
+        cache=memory.cache_option(cache_modifier, ops.LOAD_CACHE, "a load"),
+    )
+
+
+def commit_group() -> None:
+    """Closes a group of the copies that were started since the last one."""
+    emit(ops.commit_group, [])
+
+
+def wait_group(num_outstanding: int = 0) -> None:
+    """Waits until all but the latest `num_outstanding` groups have landed. With 0, for uncommitted copies too."""
+    emit(ops.wait_group, [], num=expect.integer(num_outstanding, "`num_outstanding`"))

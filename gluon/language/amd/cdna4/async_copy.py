@@ -1,0 +1,53 @@
+"""Copies from global memory straight to LDS: 4 bytes a lane on every CDNA chip, and 16 on gfx950.
+
+The lanes of a wave must together fill one contiguous run of the buffer. A swizzle may permute within that run.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gluon.amd import ops as amd
+from gluon.core.dtypes import int1
+from gluon.ir import ops
+from gluon.language import memory
+from gluon.language.amd._buffers import addressed, masking
+from gluon.language.amd._copies import commit_group, copy_from_pointers, require, wait_group
+from gluon.language.context import emit
+from gluon.language.shared import buffer, shared_memory_descriptor
+from gluon.language.values import tensor
+
+__all__ = ["buffer_load_to_shared", "commit_group", "global_load_to_shared", "load_shared_relaxed", "wait_group"]
+
+
+def global_load_to_shared(
+    dest: shared_memory_descriptor, ptr: tensor, mask: Any = None, other: Any = None, cache_modifier: str = ""
+) -> None:
+    """Starts a copy through a tensor of pointers. Elements that are masked off become `other`, or zero."""
+    copy_from_pointers("global_load_to_shared", dest, ptr, mask, other, cache_modifier)
+
+
+def buffer_load_to_shared(
+    dest: shared_memory_descriptor,
+    ptr: tensor,
+    offsets: tensor,
+    mask: Any = None,
+    other: Any = None,
+    cache_modifier: str = "",
+) -> None:
+    """Starts a copy of `ptr[offsets]`. Elements that are masked off become `other`, or zero."""
+    dest, (mask, other) = buffer(dest, "the destination of a copy"), masking(mask, other)
+    base, at, tile = addressed("buffer_load_to_shared", ptr, offsets, mask, other)
+    operands = memory.fitted(mask, int1, tile), memory.fitted(other, tile.dtype, tile)
+    cache = memory.cache_option(cache_modifier, ops.LOAD_CACHE, "a load")
+    emit(amd.buffer_load_to_shared, dest.handle, base, at, *operands, cache=cache)
+
+
+def load_shared_relaxed(smem: shared_memory_descriptor, layout: Any) -> tensor:
+    """The same as `smem.load(layout)`: here no load from LDS waits for copies that are still in flight."""
+    require("amd", "load_shared_relaxed")
+    loaded = buffer(smem, "the source").load(layout)
+    load = loaded.handle.op
+    assert load
+    load.tags = {**(load.tags or {}), amd.RELAXED: True}
+    return loaded

@@ -1,0 +1,11 @@
+"""Builtins for gfx11."""
+
+from gluon.language.amd._matrices import multiply
+from gluon.language.values import tensor
+
+__all__ = ["wmma"]
+
+
+def wmma(a: tensor, b: tensor, acc: tensor) -> tensor:
+    """`a @ b + acc`, for an AMDWMMALayout of version 1. A lane feeds 16 elements along K to an instruction."""
+    return multiply("rdna3.wmma", a, b, acc, version=1)
