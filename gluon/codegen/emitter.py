@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import ClassVar
 
 from gluon.codegen.instructions import Instructions
@@ -225,6 +226,11 @@ class Emitter(Instructions, ABC):
     def atomic_width(self, op: Op) -> int:
         """How many neighbouring elements one atomic instruction can take."""
         return 1
+
+    @contextmanager
+    def ordering(self, op: Op, count: int) -> Iterator[Op]:
+        """Around the `count` instructions of an atomic operation. Gives the operation that each of them is."""
+        yield op
 
     @abstractmethod
     def atomic(self, op: Op, pointer: Reg, mask: Reg, operands: Sequence[Tile], wanted: bool) -> Tile:

@@ -216,8 +216,20 @@ def _plan_staging(
             rounds,
         )
 
-    chunks = dict.fromkeys(_chunks(sides[0], sides[1], itemsize, memory))
-    return min(map(swizzle, chunks), key=lambda plan: sum(access.cost for access in best(plan)))
+    def cost(plan: Staged) -> int:
+        return sum(access.cost + _moves(plan, side, access, itemsize) for side, access in zip(sides, best(plan)))
+
+    return min(map(swizzle, dict.fromkeys(_chunks(sides[0], sides[1], itemsize, memory))), key=cost)
+
+
+def _moves(plan: Staged, layout: LinearLayout, access: Access, itemsize: int) -> int:
+    """An instruction takes neighbouring registers. Others than the layout's first must be gathered, word by word."""
+    own = plan.offsets(gf2.independent(layout["register"]))
+    in_word = gf2.log2(max(BANK_BYTES // itemsize, 1))
+    if access.moved == own[: len(access.moved)]:
+        return 0
+    words = max(access.count * itemsize << len(access.moved), BANK_BYTES) // BANK_BYTES
+    return words if access.moved[:in_word] == own[:in_word] else words * max(in_word, 1) * 2
 
 
 def _chunks(src: LinearLayout, dst: LinearLayout, itemsize: int, memory: SharedMemory) -> Iterator[tuple[int, ...]]:
@@ -225,7 +237,8 @@ def _chunks(src: LinearLayout, dst: LinearLayout, itemsize: int, memory: SharedM
     common = _common_registers(src, dst)
     if len(common) >= (bits := gf2.log2(VECTOR_BYTES // itemsize)):
         yield tuple(common[:bits])
-        return
+        if src["register"][:bits] == dst["register"][:bits]:
+            return
     for side, other, instructions in ((src, dst, memory.stores), (dst, src, memory.loads)):
         # What the other side has in registers or lanes comes first, since it can then use the same chunk.
         in_lanes = [base for base in other["lane"] if base in side["register"]]

@@ -9,6 +9,7 @@ from gluon.codegen.values import FALSE, TRUE, Reg, Tile, bit_width
 
 _CONSTRAINTS = {"i1": "b", "float": "f", "double": "d"}
 _BY_WIDTH = {16: "h", 32: "r", 64: "l"}
+_WITHOUT_UNIFORM_OPERANDS = "mbarrier.arrive.shared"
 
 
 def _constraint(type: str) -> str:
@@ -58,7 +59,10 @@ class Asm:
         return self.e.asm(text, ",".join(constraints), self._types, [value for _, value in inputs], pure)
 
     def run_elected(self, predicate: Reg, *instructions: str, before: Sequence[str] = ()) -> None:
-        """In one thread of the partition. `elect` tells the assembler so, which lets it use uniform registers."""
+        """In one thread of the partition. `elect` tells the assembler so, which lets it use uniform registers.
+
+        It does that only behind a branch. Under a predicate, every warp would move each operand into one by a vote.
+        """
         e = self.e
         if predicate is FALSE:
             return
@@ -68,6 +72,9 @@ class Asm:
             return
         predicate = e.all_of(predicate, e.compare("eq", e.warp, 0))
         lines = [".reg .pred one", *before, "elect.sync _|one, 0xffffffff"]
+        if not instructions[0].startswith(_WITHOUT_UNIFORM_OPERANDS):
+            e.when(predicate, lambda: self.run(*lines, "@!one bra others", *instructions, "others:"))
+            return
         if predicate is not TRUE:
             lines.append(f"and.pred one, one, {self(predicate)}")
         self.run(*lines, *(f"@one {instruction}" for instruction in instructions))

@@ -142,9 +142,24 @@ class NvidiaEmitter(Emitter):
         return self.call("i32", name, _ALL_LANES, word, lane or i32(flip), i32(31))
 
     def reduce_lanes(self, kind: OpKind, value: Reg, lane_mask: int) -> Reg | None:
-        if kind not in _REDUX or value.type != "i32" or lane_mask != 31:
+        if lane_mask != 31:
             return None
-        return self.call("i32", f"llvm.nvvm.redux.sync.{_REDUX[kind]}", value, _ALL_LANES)
+        if value.type == "float" and kind in (ops.maxnumf, ops.minnumf):
+            return self._extreme_of_lanes(value, kind is ops.maxnumf)
+        return self._redux(_REDUX[kind], value) if kind in _REDUX and value.type == "i32" else None
+
+    def _redux(self, name: str, value: Reg) -> Reg:
+        return self.call("i32", f"llvm.nvvm.redux.sync.{name}", value, _ALL_LANES)
+
+    def _extreme_of_lanes(self, value: Reg, largest: bool) -> Reg:
+        """redux takes integers. Floats order like them once negative ones are mirrored; NaNs wrap to the losing end."""
+
+        def mirrored(bits: Reg) -> Reg:
+            return self.binary("xor", bits, self.and_(self.binary("ashr", bits, i32(31)), 0x7FFFFFFF))
+
+        nans = 0x7FFFFF if largest else -0x7FFFFF
+        best = self._redux("max" if largest else "min", self.add(mirrored(self.bitcast(value, "i32")), nans))
+        return self.bitcast(mirrored(self.sub(best, nans)), "float")
 
     @classmethod
     def shared_memory(cls, target: Target, itemsize: int) -> SharedMemory:
@@ -181,7 +196,7 @@ class NvidiaEmitter(Emitter):
         yield from global_memory.ordering(self, op, count)
 
     def atomic(self, op: Op, pointer: Reg, mask: Reg, operands: Sequence[Tile], wanted: bool) -> Tile:
-        return global_memory.atomic(self, op, pointer, mask, operands)
+        return global_memory.atomic(self, op, pointer, mask, operands, wanted)
 
     def convert_floats(self, values: Tile, source: DType, to: DType, rounding: str) -> Tile | None:
         return narrow_floats.convert(self, values, source, to, rounding)

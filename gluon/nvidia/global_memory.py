@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from copy import copy
 
 from gluon.codegen.emitter import Emitter
 from gluon.codegen.values import FALSE, TRUE, Reg, Tile, bit_width, const
 from gluon.ir.nodes import Op
 from gluon.ir.types import element
 from gluon.nvidia.asm import Asm, vector
+from gluon.passes.editing import is_pure
 
 _INTEGER_ATOMICS = {"add": "add.u", "min": "min.s", "max": "max.s", "umin": "min.u", "umax": "max.u"}
+_ACQUIRES = "acquires"  # marks a relaxed atomic that a fence follows
 _FLOAT_NAMES = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}
 
 
@@ -67,16 +70,45 @@ def atomic_width(e: Emitter, op: Op) -> int:
     return 16 // dtype.itemsize if _has_vector_atomics(e) else 2 if dtype.is_fp16() else 1  # type: ignore[attr-defined]
 
 
-def _atom(e: Emitter, op: Op, form: str, pointer: Reg, mask: Reg, operands: Sequence[Tile]) -> Tile:
-    asm = Asm(e, [const(word.type, 0) for word in operands[0]])
-    count, old = vector(asm.outputs)
-    values = ", ".join(vector([*map(asm, words)])[1] for words in operands)
+def ordering(e: Emitter, op: Op, count: int) -> Iterator[Op]:
+    """An atomic that releases or acquires is a relaxed one beside a fence, so a tile's can all share their fences."""
+    order, scope = op.attrs["sem"], op.attrs["scope"]
+    releases, acquires = order in ("release", "acq_rel"), order in ("acquire", "acq_rel") and not _ends_kernel(e, op)
+    if count == 1 and acquires:
+        yield op
+        return
+    if releases:
+        _fence(e, "release", scope)
+    relaxed = copy(op)
+    relaxed.attrs = {**op.attrs, "sem": "relaxed", _ACQUIRES: acquires}
+    yield relaxed
+    if acquires:
+        _fence(e, "acquire", scope)
+
+
+def _fence(e: Emitter, order: str, scope: str) -> None:
+    Asm(e).run(f"fence.{order if 'tma' in e.target.features else 'acq_rel'}.{scope}")
+
+
+def _ends_kernel(e: Emitter, op: Op) -> bool:
+    """Then there is no later access for it to order."""
+    body = e.function.body.ops
+    return e.function.public and op in body and all(map(is_pure, body[body.index(op) + 1 : -1]))
+
+
+def _atom(e: Emitter, op: Op, form: str, pointer: Reg, mask: Reg, operands: Sequence[Tile], wanted: bool) -> Tile:
+    """`red` does not wait for the old value, and so cannot acquire."""
     operation, _, type = form.rpartition(".")
-    name = f"atom.{op.attrs['sem']}.{op.attrs['scope']}.global.{operation}{count}.{type}"
-    return asm.run(f"{asm.guard(mask)}{name} {old}, {asm.address(pointer)}, {values}")
+    reads = wanted or operation in ("exch", "cas") or op.attrs.get(_ACQUIRES, True)
+    zeros = [const(word.type, 0) for word in operands[0]]
+    asm = Asm(e, zeros if reads else ())
+    counts, values = zip(*(vector([*map(asm, words)]) for words in operands))
+    name = f"{op.attrs['sem']}.{op.attrs['scope']}.global.{operation}{counts[0]}.{type}"
+    head = f"atom.{name} {vector(asm.outputs)[1]}," if reads else f"red.{name}"
+    return asm.run(f"{asm.guard(mask)}{head} {asm.address(pointer)}, {', '.join(values)}") or zeros
 
 
-def atomic(e: Emitter, op: Op, pointer: Reg, mask: Reg, operands: Sequence[Tile]) -> Tile:
+def atomic(e: Emitter, op: Op, pointer: Reg, mask: Reg, operands: Sequence[Tile], wanted: bool) -> Tile:
     kind, type = op.attrs.get("kind", "cas"), operands[0][0].type
     bits = bit_width(type)
     if bits == 16 and kind != "cas" and not (kind == "fadd" and (type == "half" or _has_vector_atomics(e))):
@@ -88,7 +120,7 @@ def atomic(e: Emitter, op: Op, pointer: Reg, mask: Reg, operands: Sequence[Tile]
         form = f"add.noftz.{_FLOAT_NAMES[type]}{'x2' * (len(operands[0]) > 1)}"
     else:
         form = f"add.{_FLOAT_NAMES[type]}"
-    return e.unpack(_atom(e, op, form, pointer, mask, words), type)
+    return e.unpack(_atom(e, op, form, pointer, mask, words, wanted), type)
 
 
 def _retry(e: Emitter, op: Op, pointer: Reg, value: Reg) -> Reg:
@@ -101,7 +133,7 @@ def _retry(e: Emitter, op: Op, pointer: Reg, value: Reg) -> Reg:
             new = e.intrinsic(kind if kind[0] == "u" else f"s{kind}", old, value)
         else:
             new = value if kind == "exch" else e.binary(kind, old, value)
-        found = _atom(e, op, "cas.b16", pointer, TRUE, [guess, [e.bitcast(new, "i16")]])
+        found = _atom(e, op, "cas.b16", pointer, TRUE, [guess, [e.bitcast(new, "i16")]], wanted=True)
         return e.compare("ne", found[0], guess[0]), found
 
     return e.bitcast(e.loop([const("i16", 0)], attempt, lambda found: found)[0], value.type)

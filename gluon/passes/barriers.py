@@ -77,9 +77,10 @@ class _Barriers(Guard):
         for value, effect in effects(op):
             if effect is not Effect.KEEP:
                 own, conflicts = _MODES[effect]
-                meets += self.accesses(value, conflicts, owners)
+                slot = self.slots.of(value)
+                meets += self.accesses(value, conflicts, owners, slot)
                 # A barrier does nothing for an access in flight. It becomes pending at the wait for it.
-                leaves += () if effect in ASYNC else self.accesses(value, own, owners)
+                leaves += () if effect in ASYNC else self.accesses(value, own, owners, slot)
                 active = True
         if traits & Trait.WRITES_GLOBAL:
             meets.append(AWAITED_GLOBAL)

@@ -15,6 +15,7 @@ from gluon.ir.nodes import Block, Op, Value
 from gluon.ir.types import SharedType
 from gluon.passes.allocation import SharedMemory
 from gluon.passes.editing import LOOPS
+from gluon.passes.slots import Slot, Slots
 
 EXTENT = "glx.extent"  # (start, end) of an allocation in another memory than shared, in any unit; else it may be all
 OWNERS = "glx.owners"  # operations with equal values of this tag give each place to the same warp, and need no barrier
@@ -29,6 +30,7 @@ class Access(NamedTuple):
     end: int
     modes: int
     owners: int = 0  # accesses with the same owners are in order; 1 (True) is the elected thread, and 0 is anyone
+    slot: Slot | None = None  # only within one trip of a loop
 
 
 ENTRY = Access("entry", 0, 0, 0)  # stands for whatever was pending before a region
@@ -50,10 +52,10 @@ class Hazard(NamedTuple):
 
 
 def _hazard(pending: Accesses, meets: Accesses) -> Hazard | None:
-    for (space, start, end, modes, owners), later in meets.items():
+    for (space, start, end, modes, owners, slot), later in meets.items():
         for old, earlier in pending.items():
             if old.modes & modes and old.start < end and start < old.end and old.space == space:
-                if not (owners and owners == old.owners):
+                if not (owners and owners == old.owners) and not (slot and slot.differs(old.slot)):
                     return Hazard(old, earlier, later)
     return None
 
@@ -61,6 +63,7 @@ def _hazard(pending: Accesses, meets: Accesses) -> Hazard | None:
 class Guard(ABC):
     def __init__(self, shared: SharedMemory) -> None:
         self.shared = shared
+        self.slots = Slots()
         self._events: dict[Op, Event] = {}
 
     @abstractmethod
@@ -96,9 +99,12 @@ class Guard(ABC):
 
     def _loop(self, loop: Op) -> Event:
         """The first trip places the guards that a trip needs by itself, and the second those between trips."""
+        if loop.kind is ops.for_:
+            self.slots.enter(loop)
         pending: Accesses = {}
         for _ in range(2):
             exposed: Accesses = {}
+            pending = {access._replace(slot=None): op for access, op in pending.items()}
             pending[ENTRY] = loop
             if loop.kind is ops.while_:
                 pending = self.run(loop.regions[0], pending, exposed)
@@ -108,7 +114,7 @@ class Guard(ABC):
             leaves = pending | {ENTRY: loop}  # it may make no trip
         return Event(exposed, leaves.pop(ENTRY, None) is None, leaves)
 
-    def accesses(self, view: Value, modes: int, owners: int = 0) -> list[Access]:
+    def accesses(self, view: Value, modes: int, owners: int = 0, slot: Slot | None = None) -> list[Access]:
         found = []
         for root, start, end, _ in self.shared.liveness.places.get(view, ()):
             if isinstance(view.type, SharedType):
@@ -116,7 +122,7 @@ class Guard(ABC):
                 start, end = buffer.offset + start, buffer.offset + end
             else:
                 start, end = (root.tags or {}).get(EXTENT, (0, _EVERYTHING))
-            found.append(Access(type(view.type), start, end, modes, owners))
+            found.append(Access(type(view.type), start, end, modes, owners, slot))
         return found
 
     def scratch(self, op: Op, modes: int) -> Access | None:

@@ -47,15 +47,17 @@ def _intrinsic(name: str) -> Scalar:
     return lambda e, *args: e.intrinsic(name, *args)
 
 
-def _widened(kind: OpKind, scalar: Scalar) -> None:
+def in_floats(e: Emitter, op: Op, function: Callable[..., Tile], *tiles: Tile) -> Tile:
     """For functions that the hardware has for floats and doubles only."""
+    dtype = element(op.result.type)
+    work = float32 if dtype.primitive_bitwidth < 32 else dtype
+    return convert(e, function(*(convert(e, tile, dtype, work) for tile in tiles)), work, dtype)
 
+
+def _widened(kind: OpKind, scalar: Scalar) -> None:
     @lowers(kind)
     def lower(e: Emitter, op: Op, *tiles: Tile) -> Tile:
-        dtype = element(op.result.type)
-        work = float32 if dtype.primitive_bitwidth < 32 else dtype
-        results = [scalar(e, *regs) for regs in zip(*(convert(e, tile, dtype, work) for tile in tiles))]
-        return convert(e, results, work, dtype)
+        return in_floats(e, op, lambda *wide: [scalar(e, *regs) for regs in zip(*wide)], *tiles)
 
 
 def _math(name: str) -> Scalar:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from gluon.codegen.emitter import Emitter
 from gluon.codegen.lower.tensor import by_index, coordinates
 from gluon.codegen.registry import lowers
@@ -85,24 +83,26 @@ def _from_lanes(e: Emitter, source: TensorType, held: dict[int, Reg], along: int
     return value
 
 
-@lowers(ops.histogram, scratch=lambda op, site, machine: 4 * op.result.type.shape[0])
+@lowers(ops.histogram, scratch=lambda op, site, machine: 4 * op.result.type.shape[0] + 4)
 def _histogram(e: Emitter, op: Op, values: Tile, masks: Tile | None) -> Tile:
+    """What is masked or out of range goes to one more bin, which costs less than a branch around each count."""
     scratch, bins = e.scratch(op), op.result.type.shape[0]
     threads = e.num_warps << e.lane_bits
 
     def counter(index: Reg) -> Reg:
         return e.shared_pointer(e.add(scratch, e.mul(index, 4)))
 
-    def count(value: Reg) -> None:
-        pointer = counter(e.resize(value, "i32"))
-        e.effect("i32", f"atomicrmw add {pointer}, i32 1 {e.cta_scope} monotonic, align 4", pointer)
+    def count() -> None:
+        for i, value in enumerate(values):
+            wide = e.resize(value, f"i{max(bit_width(value.type), 32)}")
+            counts = e.all_of(e.compare("ult", wide, bins), masks[i] if masks else None)
+            pointer = counter(e.select(counts, e.resize(wide, "i32"), i32(bins)))
+            e.effect("i32", f"atomicrmw add {pointer}, i32 1 {e.cta_scope} monotonic, align 4", pointer)
 
     for start in range(0, bins, threads):
         e.store(i32(0), counter(e.and_(e.add(e.thread, start), bins - 1)))
+    e.store(i32(0), counter(i32(bins)))
     e.barrier()
-    owner = e.owns(op["src"].type, across_ctas=False)
-    for i, value in enumerate(values):
-        wide = e.resize(value, f"i{max(bit_width(value.type), 32)}")
-        e.when(e.all_of(owner, e.compare("ult", wide, bins), masks[i] if masks else None), partial(count, wide))
+    e.when(e.owns(op["src"].type, across_ctas=False), count)
     e.barrier()
     return [e.load("i32", counter(index)) for index in coordinates(e, op.result.type, 0)]
