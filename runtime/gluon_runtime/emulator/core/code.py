@@ -127,6 +127,21 @@ class CodeBuilder:
     def effect(self, effect: Effect) -> None:
         self._blocks[-1].append(effect)
 
+    def since(self, effect: Effect) -> list[Compute] | None:
+        """The instructions after an effect, if it is the last one so far and they run whenever it does."""
+        block = self._blocks[-1]
+        if block and block[-1] is effect:
+            return []
+        if len(block) > 1 and block[-2] is effect and isinstance(last := block[-1], Arithmetic) and not last.guard:
+            return last.instructions
+        return None
+
+    def withdraw(self, effect: Effect) -> list[Compute]:
+        """Take back such an effect and those instructions. The caller is to emit them again."""
+        following, block = self.since(effect) or [], self._blocks[-1]
+        del block[-2 if following else -1 :]
+        return following
+
     def branch(self, selector: Register | None, targets: list[Any], origin: Origin) -> None:
         """A target of None is the next instruction. The list may still change until `finish`."""
         self._blocks[-1].append(Branch(selector, targets, origin))

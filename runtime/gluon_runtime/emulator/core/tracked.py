@@ -46,6 +46,21 @@ class Owner:
         return Owner(2 * (FIRST_BUFFER + buffers[0] if len(buffers) == 1 else ANYBODY), suspect.ravel())
 
 
+class Region:
+    """Pieces that a unit reads or writes together, time and again. It pays to work out their cells once."""
+
+    def __init__(self, memory: TrackedMemory, index: np.ndarray, size: int, owner: Owner) -> None:
+        self.index, self.size, self.owner = index, size, owner
+        width, ranked = size // memory.cell, np.sort(index)
+        first, last = ranked.item(0), ranked.item(-1)
+        self.span = slice(first, last + 1) if (np.diff(ranked) == 1).all() else None  # if it has no gaps
+        self.order = index.argsort() if self.span else index
+        self.cells: slice | np.ndarray = slice(first * width, (last + 1) * width)
+        if not self.span:
+            self.cells = np.add.outer(ranked * width, np.arange(width)).ravel()
+        self.filled = np.full(len(index) * width, owner.state, np.uint16).tobytes()  # the states after a write
+
+
 class _Log:
     """Each actor's last access to every cell, for accesses that do not conflict with one another."""
 
@@ -75,8 +90,11 @@ class _Log:
 
     def record_cells(self, cells: np.ndarray, stamps: np.ndarray) -> None:
         for stamp in np.unique(stamps).tolist():
-            self.row(stamp & COLUMN)[cells[stamps == stamp]] = stamp
-            self.latest[stamp & COLUMN] = stamp
+            self.note(cells[stamps == stamp], stamp)
+
+    def note(self, cells: int | slice | np.ndarray, stamp: int) -> None:
+        self.row(stamp & COLUMN)[cells] = stamp
+        self.latest[stamp & COLUMN] = stamp
 
 
 class TrackedMemory:
@@ -112,6 +130,37 @@ class TrackedMemory:
         self._reads.record(access, rows, width)
         return self.undefined(index, size, access, owner)
 
+    def read(self, region: Region, access: Access | None) -> tuple[np.ndarray, Undefined | None]:
+        """A read by one actor. It takes a short cut past `check_read` where there is nothing to report."""
+        values, cells = self.pieces[region.size].take(region.index), region.cells
+        if access is None:
+            return values, None
+        seen = self.written[cells]
+        if self._atomics or np.count_nonzero(seen > access.knows(seen)) or self.state[cells].tobytes() != region.filled:
+            return values, self.check_read(region.index, region.size, access, region.owner)
+        self._reads.note(cells, int(access.stamps))
+        return values, None
+
+    def write(
+        self, region: Region, values: np.ndarray, access: Access | None, undefined: Undefined | None = None
+    ) -> None:
+        """A write by one actor, with the same short cut past `check_write`."""
+        if access and (undefined or self._atomics or not self._all_ordered(region.cells, access)):
+            self.check_write(region.index, region.size, access, region.owner, undefined)
+        elif access:
+            self.written[region.cells], self.state[region.cells] = access.stamps, region.owner.state
+        if region.span:
+            values.take(region.order, out=self.pieces[region.size][region.span], mode="clip")
+        else:
+            self.pieces[region.size][region.index] = values
+
+    def _all_ordered(self, cells: slice | np.ndarray, access: Access) -> bool:
+        seen, known, reads = self.written[cells], access.clock.tolist(), self._reads
+        return not np.count_nonzero(seen > access.knows(seen)) and not any(
+            latest > known[column] and np.count_nonzero(reads.rows[column][cells] > known[column])
+            for column, latest in reads.latest.items()
+        )
+
     def check_atomic(self, index: np.ndarray, size: int, access: Access, owner: Owner) -> Undefined | None:
         rows, width = self._cells(index, size)
         self._check_written(rows, width, access, "updated atomically")
@@ -122,8 +171,7 @@ class TrackedMemory:
 
     def note_read(self, place: int, stamp: int) -> None:
         """Record, without a check, that someone has used one cell."""
-        self._reads.row(stamp & COLUMN)[place // self.cell] = stamp
-        self._reads.latest[stamp & COLUMN] = stamp
+        self._reads.note(place // self.cell, stamp)
 
     def check_write(
         self,

@@ -10,7 +10,7 @@ from gluon_runtime.emulator.core.global_memory import Allocation
 from gluon_runtime.emulator.core.registers import DTYPES, Lanes, size_of
 from gluon_runtime.emulator.core.shared import DATA, RANK_SHIFT
 from gluon_runtime.emulator.core.strand import Strand
-from gluon_runtime.emulator.core.tracked import PIECES, Owner, as_bytes
+from gluon_runtime.emulator.core.tracked import PIECES, Region, as_bytes
 from gluon_runtime.emulator.core.undefined import Undefined
 from gluon_runtime.emulator.ptx import atomics, mbarrier
 from gluon_runtime.emulator.ptx.decoder import Decoder
@@ -88,8 +88,7 @@ def destinations(
 def deliver(
     machine: Machine,
     warp: int,
-    index: np.ndarray,
-    owner: Owner,
+    region: Region,
     chunks: np.ndarray,
     barrier_address: int,
     size: int,
@@ -97,25 +96,23 @@ def deliver(
 ) -> None:
     """Land a bulk load in shared memory, and count `size` bytes on its barrier."""
     barrier, _ = mbarrier.find(machine, [warp], barrier_address)
-    stamp = None
+    access = stamp = None
     if machine.checks:
         access = machine.clocks.by_unit(machine.origin, BULK_LOAD, [warp], barrier.copy_column())
-        machine.shared.check_write(index, CHUNK, access, owner, undefined)
         stamp = int(access.stamps)
-        machine.reach(warp, index.item(0) * CHUNK, stamp)
-    machine.shared.pieces[CHUNK][index] = chunks
+        machine.reach(warp, region.index.item(0) * CHUNK, stamp)
+    machine.shared.write(region, chunks, access, undefined)
     barrier.receive(warp, size, stamp)
 
 
-def collect(machine: Machine, warp: int, index: np.ndarray, owner: Owner) -> tuple[np.ndarray, Undefined | None]:
+def collect(machine: Machine, warp: int, region: Region) -> tuple[np.ndarray, Undefined | None]:
     """Read the source of a bulk store from shared memory."""
-    undefined = None
+    access = None
     if machine.checks:
         column = machine.clocks.column(BULK_STORE, warp)
         access = machine.clocks.by_unit(machine.origin, BULK_STORE, [warp], column, fenced=True)
-        undefined = machine.shared.check_read(index, CHUNK, access, owner)
         machine.last_stores[warp] = int(access.stamps)
-    return machine.shared.pieces[CHUNK].take(index), undefined
+    return machine.shared.read(region, access)
 
 
 def write_out(
@@ -130,15 +127,18 @@ def write_out(
 
 
 def _in_global(machine: Machine, address: int, size: int, verb: str) -> tuple[Allocation, np.ndarray]:
-    if (address | size) % CHUNK:
-        raise machine.fault_here("misaligned", f"a bulk copy's address and size must be multiples of {CHUNK}", verb)
+    if address % CHUNK:
+        raise machine.fault_here("misaligned", f"a bulk copy's address must be a multiple of {CHUNK}", verb)
     allocation = machine.memory.find(machine, address, size, verb)
     return allocation, np.arange(size // CHUNK) + (address - allocation.pieces(CHUNK)[0]) // CHUNK
 
 
-def _in_shared(machine: Machine, warp: int, address: int, size: int) -> tuple[np.ndarray, Owner]:
+def _in_shared(machine: Machine, warp: int, address: int, size: int) -> Region:
+    if size % CHUNK or not size:
+        headline = f"a bulk copy has {size} bytes, which is not a positive multiple of {CHUNK}"
+        raise machine.fault_here("misaligned", headline, "issued")
     place, owner = machine.shared.span(warp, address, size, CHUNK, DATA)
-    return np.arange(place // CHUNK, (place + size) // CHUNK), owner
+    return Region(machine.shared, np.arange(place // CHUNK, (place + size) // CHUNK), CHUNK, owner)
 
 
 @instruction("cp.async.bulk", BULK)
@@ -153,7 +153,7 @@ def _bulk_copy(decoder: Decoder, op: Opcode, args: list[str]) -> None:
 
     def store(machine: Machine, warp: int, target: int, source: int, size: int) -> None:
         allocation, index = _in_global(machine, target, size, "written")
-        chunks, undefined = collect(machine, warp, *_in_shared(machine, warp, source, size))
+        chunks, undefined = collect(machine, warp, _in_shared(machine, warp, source, size))
         if undefined:
             raise machine.never_written(undefined, "global memory")
         write_out(machine, allocation, index, chunks, reduce, kind)
@@ -164,16 +164,17 @@ def _bulk_copy(decoder: Decoder, op: Opcode, args: list[str]) -> None:
         undefined = None
         if op.spaces[1] == "global":
             allocation, index = _in_global(machine, source, size, "read")
+            if allocation.cell:
+                machine.memory.check_load(machine, allocation, index, CHUNK, machine.first_cluster)
             chunks = allocation.pieces(CHUNK)[1].take(index)
         else:
-            index, owner = _in_shared(machine, warp, source, size)
-            chunks = machine.shared.pieces[CHUNK].take(index)
+            access = None
             if machine.checks:
                 column = mbarrier.find(machine, [warp], bar)[0].copy_column()
                 access = machine.clocks.by_unit(machine.origin, BULK_LOAD, [warp], column, fenced=True)
-                undefined = machine.shared.check_read(index, CHUNK, access, owner)
+            chunks, undefined = machine.shared.read(_in_shared(machine, warp, source, size), access)
         for data, signalled in destinations(machine, target, bar, mask, pair=False):
-            deliver(machine, warp, *_in_shared(machine, warp, data, size), chunks, signalled, size, undefined)
+            deliver(machine, warp, _in_shared(machine, warp, data, size), chunks, signalled, size, undefined)
 
     if op.spaces[0] == "global":
         return decoder.for_each_thread(store, *operands)

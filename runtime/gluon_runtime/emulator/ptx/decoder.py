@@ -65,6 +65,7 @@ class Decoder:
         self.symbols: dict[str, Symbol] = {}
         self.tables: dict[str, list[str]] = {}  # of `brx.idx`
         self.carry = self.registers.new(1)
+        self.last_mma: Any = None  # which the next one may continue
         self._names: dict[str, Register] = {}
         self._sizes: dict[str, int] = {}  # of declared registers; "%r<" stands for the range `%r<n>`
         self._scopes: list[_Scope] = []
@@ -322,8 +323,9 @@ class Decoder:
             Compute(formula.bind(kinds, writes, reads), writes, reads, self.origin, formula.flow), self.guard
         )
 
-    def effect(self, run: Action, reads: Sequence[Register] = (), **details: Any) -> None:
-        self.code.effect(Effect(run, self.origin, tuple(reads), guard=self.guard, **details))
+    def effect(self, run: Action, reads: Sequence[Register] = (), **details: Any) -> Effect:
+        self.code.effect(effect := Effect(run, self.origin, tuple(reads), guard=self.guard, **details))
+        return effect
 
     def for_each_thread(self, run: Callable[..., None], *operands: Register) -> None:
         """Emit an instruction that single threads issue: `run(machine, warp, *operands as integers)`."""

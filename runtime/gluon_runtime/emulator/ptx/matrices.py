@@ -9,7 +9,7 @@ import numpy as np
 from gluon_runtime.emulator.core.clocks import Access
 from gluon_runtime.emulator.core.floats import FORMATS, values_of
 from gluon_runtime.emulator.core.registers import UNSIGNED
-from gluon_runtime.emulator.core.tracked import Owner
+from gluon_runtime.emulator.core.tracked import Region
 from gluon_runtime.emulator.core.undefined import Undefined
 from gluon_runtime.emulator.ptx.copies import CHUNK
 from gluon_runtime.emulator.ptx.machine import Machine
@@ -17,6 +17,7 @@ from gluon_runtime.emulator.ptx.tma import swizzled
 
 DEPTH = 32  # bytes of K that one MMA takes from shared memory
 _SWIZZLES = (0, 128, 64, 32)
+Descriptors = int | tuple[int, ...]  # several stand for steps along K, which are read as one matrix
 
 
 def element_bytes(kind: str) -> int:
@@ -81,9 +82,8 @@ def either(first: Undefined | None, second: Undefined | None) -> Undefined | Non
     return first.like(first.bits | second.bits) if first and second else first or second
 
 
-def _plan(
-    machine: Machine, cta: int, descriptor: int, rows: int, element: int, transposed: bool, depth: int, role: str
-) -> tuple[np.ndarray, Owner]:
+def _addresses(machine: Machine, descriptor: int, rows: int, element: int, transposed: bool, depth: int) -> np.ndarray:
+    """Of the chunks of a matrix: [row, K], or [K, row] if it is transposed."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     span = _SWIZZLES[descriptor >> 62]
     if descriptor >> 61 & 1 or descriptor >> 52 & 1:
@@ -98,15 +98,30 @@ def _plan(
         row, byte = np.arange(rows)[:, None], np.arange(0, depth, CHUNK)
         addresses = start + row // 8 * stride + row % 8 * pitch + (byte if span else byte // CHUNK * leading)
     phase = (descriptor >> 49 & 7) << 7
-    offsets = swizzled(addresses.ravel() - phase, span) + phase - machine.shared.base
+    return swizzled(addresses - phase, span) + phase
+
+
+def _plan(
+    machine: Machine,
+    cta: int,
+    descriptors: Descriptors,
+    rows: int,
+    element: int,
+    transposed: bool,
+    depth: int,
+    role: str,
+) -> Region:
+    steps = [descriptors] if isinstance(descriptors, int) else descriptors
+    parts = [_addresses(machine, each, rows, element, transposed, depth) for each in steps]
+    offsets = np.concatenate(parts, 0 if transposed else 1).ravel() - machine.shared.base
     owner = machine.shared.owner(machine.origin, (role,), offsets, int(offsets.min()), int(offsets.max()) + CHUNK)
-    return (offsets + cta * machine.shared.stride) // CHUNK, owner
+    return Region(machine.shared, (offsets + cta * machine.shared.stride) // CHUNK, CHUNK, owner)
 
 
 def read_shared(
     machine: Machine,
     cta: int,
-    descriptor: int,
+    descriptor: Descriptors,
     rows: int,
     access: Access | None,
     role: str,
@@ -118,17 +133,15 @@ def read_shared(
     key = machine.origin, cta, descriptor, rows, element, transposed, depth, role
     if key not in machine.plans:
         machine.plans[key] = _plan(machine, *key[1:])
-    index, owner = machine.plans[key]
-    lines = depth // element if transposed else rows
-    undefined = machine.shared.check_read(index, CHUNK, access, owner) if access else None
-    raw = machine.shared.pieces[CHUNK].take(index).view(np.uint8).reshape(lines, -1)
-    return raw, undefined and undefined.like(undefined.bits.reshape(lines, -1))
+    chunks, undefined = machine.shared.read(machine.plans[key], access)
+    shape = (-1, -(-rows * element // CHUNK) * CHUNK) if transposed else (rows, -1)
+    return chunks.view(np.uint8).reshape(shape), undefined and undefined.like(undefined.bits.reshape(shape))
 
 
 def shared_operand(
     machine: Machine,
     cta: int,
-    descriptor: int,
+    descriptor: Descriptors,
     rows: int,
     access: Access | None,
     role: str,

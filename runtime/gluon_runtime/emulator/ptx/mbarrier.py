@@ -6,7 +6,7 @@ import numpy as np
 
 from gluon_runtime.emulator.core.clocks import COLUMN, THREADS, Unit, Warps, join
 from gluon_runtime.emulator.core.registers import Lanes, Register, Vector
-from gluon_runtime.emulator.core.source import Side, plural
+from gluon_runtime.emulator.core.source import Origin, Side, plural
 from gluon_runtime.emulator.core.strand import Blocked, Strand, Wait
 from gluon_runtime.emulator.ptx.decoder import Decoder
 from gluon_runtime.emulator.ptx.machine import ASYNC_COPY, BULK_LOAD, Machine
@@ -22,7 +22,7 @@ class _Phase:
         self.clock: np.ndarray | None = None  # what its completion publishes
         self.events: dict[int, int] = {}  # by column, the last stamp that it depends on
         self.waits: dict[int, int] = {}  # by column, the last wait that it let through
-        self.expects: list[Side] = []
+        self.expects: list[tuple[int, int, Origin]] = []  # bytes, and the warp that expects them
         self.expected = self.received = 0  # bytes
 
 
@@ -62,9 +62,7 @@ class MBarrier:
 
     def expect(self, warp: int, size: int) -> None:
         self.current.expected += size
-        self.current.expects.append(
-            (f"{size} bytes expected by {self.machine.name_warps([warp])}", self.machine.origin)
-        )
+        self.current.expects.append((size, warp, self.machine.origin))
         if self.current.expected - self.current.received > _LIMIT:
             raise self.machine.fault_here("out-of-bounds", f"{self.name} cannot count so many bytes", "expected")
 
@@ -126,7 +124,9 @@ class MBarrier:
         elif phase.received > phase.expected:
             lacks.append(f"has received {phase.received} bytes, but expects {phase.expected}")
         reason = f"for phase {self.number} (parity {self.number & 1}) of {self.name}, which {' and '.join(lacks)}"
-        return reason, [*phase.expects, self._initialized()]
+        name = self.machine.name_warps
+        expects = [(f"{size} bytes expected by {name([warp])}", origin) for size, warp, origin in phase.expects]
+        return reason, [*expects, self._initialized()]
 
 
 def find(machine: Machine, warps: Warps, address: int) -> tuple[MBarrier, np.ndarray]:

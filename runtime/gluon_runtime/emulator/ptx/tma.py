@@ -8,7 +8,7 @@ import numpy as np
 
 from gluon_runtime.emulator.core.global_memory import Allocation
 from gluon_runtime.emulator.core.shared import DATA
-from gluon_runtime.emulator.core.tracked import PIECES, Owner
+from gluon_runtime.emulator.core.tracked import PIECES, Region
 from gluon_runtime.emulator.ptx import atomics, tensor_map
 from gluon_runtime.emulator.ptx.copies import BULK, CHUNK, collect, deliver, destinations, write_out
 from gluon_runtime.emulator.ptx.decoder import Decoder
@@ -25,7 +25,7 @@ def swizzled(addresses: np.ndarray, span: int) -> np.ndarray:
     return addresses ^ (addresses >> 7 & span // 16 - 1) << 4 if span else addresses
 
 
-def _chunks(machine: Machine, warp: int, address: int, tensor: TensorMap, boxes: int) -> tuple[np.ndarray, Owner]:
+def _chunks(machine: Machine, warp: int, address: int, tensor: TensorMap, boxes: int) -> Region:
     """Where the chunks of some boxes lie in shared memory, in row-major order."""
     key = machine.origin, address, tensor.box, tensor.element, tensor.swizzle, tensor.padded, boxes
     if key not in machine.plans:
@@ -34,7 +34,8 @@ def _chunks(machine: Machine, warp: int, address: int, tensor: TensorMap, boxes:
         place, owner = machine.shared.span(warp, address, rows * pitch, _ALIGNMENT, DATA)
         start = address & 0xFFFFFF
         dense = start + np.add.outer(np.arange(rows) * pitch, np.arange(0, row, CHUNK)).ravel()
-        machine.plans[key] = (swizzled(dense, tensor.swizzle) + (place - start)) // CHUNK, owner
+        index = (swizzled(dense, tensor.swizzle) + (place - start)) // CHUNK
+        machine.plans[key] = Region(machine.shared, index, CHUNK, owner)
     return machine.plans[key]
 
 
@@ -125,7 +126,7 @@ def _load(decoder: Decoder, op: Opcode, args: list[str]) -> None:
         data = np.concatenate(boxes) if len(boxes) > 1 else boxes[0]
         chunks = (np.pad(data.reshape(-1, 8), ((0, 0), (0, 8))).ravel() if tensor.padded else data).view(PIECES[CHUNK])
         for place, signalled in destinations(machine, target, barrier, mask if multicast else None, pair):
-            deliver(machine, warp, *_chunks(machine, warp, place, tensor, len(boxes)), chunks, signalled, data.nbytes)
+            deliver(machine, warp, _chunks(machine, warp, place, tensor, len(boxes)), chunks, signalled, data.nbytes)
 
     mask = decoder.value(args[3] if multicast else "0", "u16")
     decoder.for_each_thread(run, decoder.place(args[0]), decoder.place(args[2]), mask, *_map_operand(decoder, args[1]))
@@ -138,7 +139,7 @@ def _store(decoder: Decoder, op: Opcode, args: list[str]) -> None:
         if min(map(min, corners)) < 0 or tensor.padded:
             problem = "padded 4-bit values" if tensor.padded else f"negative coordinates, {corners}"
             raise machine.fault_here("out-of-bounds", f"a TMA store cannot take {problem}", "issued")
-        chunks, undefined = collect(machine, warp, *_chunks(machine, warp, source, tensor, len(corners)))
+        chunks, undefined = collect(machine, warp, _chunks(machine, warp, source, tensor, len(corners)))
         shape, dtype = (len(corners), *tensor.box), PIECES[tensor.element]
         reduce = atomics.operation(op, tensor.kind) if "reduce" in op.name else None
         for number, corner in enumerate(corners):

@@ -16,6 +16,7 @@ from gluon_runtime.emulator.ptx.opcodes import SHARED, Opcode, Unsupported, inst
 
 _LANES = np.arange(32)
 _BITS = np.uint32(1) << _LANES.astype(np.uint32)
+_FIRST_LANE = np.zeros((), np.uint32)
 _SHUFFLES_KEPT = 256
 
 
@@ -158,8 +159,12 @@ def _elect(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     (leader, elected), members = _results(decoder, args[0], "b32"), decoder.value(args[1], "b32")
     if elected is None:
         raise Unsupported("it has no predicate to write")
+    whole_warps = members == decoder.value("-1", "b32")
 
     def run(machine: Machine, strand: Strand, lanes: Lanes) -> None:
+        if whole_warps and lanes is ALL:
+            strand.put(leader, lanes, _FIRST_LANE)
+            return strand.put(elected, lanes, strand.window.lane_ids & 31 == 0)
         first = _fellows(strand, lanes, members).argmax(2)
         strand.put(leader, lanes, _by_lane(first, lanes))
         strand.put(elected, lanes, (first == _LANES).reshape(1, -1)[:, lanes])

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from gluon_runtime.emulator.core.registers import Lanes
+from gluon_runtime.emulator.core.code import Action, Effect
+from gluon_runtime.emulator.core.registers import Lanes, Register, Vector, size_of
+from gluon_runtime.emulator.core.source import Origin
 from gluon_runtime.emulator.core.strand import Strand
 from gluon_runtime.emulator.core.undefined import fill
+from gluon_runtime.emulator.ptx.bits import move
 from gluon_runtime.emulator.ptx.decoder import Decoder
 from gluon_runtime.emulator.ptx.machine import WGMMA, Machine
 from gluon_runtime.emulator.ptx.matrices import Operand, accumulate, either, product_undefined, shared_operand
@@ -28,20 +33,81 @@ def _register_order(columns: int, packed: bool) -> np.ndarray:
     return elements.transpose(block, half, odd, warp, group, pair).reshape(columns // 2, -1)
 
 
+@dataclass(frozen=True)
+class _Form:
+    """All of an MMA but the operands that change along K."""
+
+    origin: Origin
+    accumulators: tuple[Register, ...]
+    columns: int
+    result: str
+    a_kind: str
+    b_kind: str
+    a_in_registers: bool
+    negate: bool
+    transpose_a: bool
+    transpose_b: bool
+    saturate: bool
+
+
+class _Chain(NamedTuple):
+    """MMAs that add to one accumulator in a row. They run as one product, which is several times faster."""
+
+    form: _Form
+    a: tuple[Register, ...]  # a descriptor for each, or four registers
+    b: tuple[Register, ...]
+    keep: Register  # whether the first one adds to the accumulator
+    effect: Effect | None = None
+
+
 @instruction("wgmma.mma_async", r"sync|aligned|m64n\d+k\d+|satfinite|b?f16|f32|tf32|[su]8|s32|e4m3|e5m2")
 def _multiply(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     (columns,), (result, a_kind, b_kind) = op.numbers(r"m64n(\d+)k\d+"), op.types
-    d = decoder.vector(args[0], "b32")
-    a_registers = decoder.vector(args[1], "b32") if args[1].startswith("{") else None
-    a, b = decoder.value("0" if a_registers else args[1], "b64"), decoder.value(args[2], "b64")
-    keep = decoder.value(args[3], "pred")
+    d, in_registers = decoder.vector(args[0], "b32"), args[1].startswith("{")
     immediates = [int(text, 0) for text in args[4:]] or [1, 1]
-    negate = immediates[0] * immediates[1] < 0
     transpose_a, transpose_b = map(bool, [0, 0, *immediates[2:]][-2:])
-    order, accumulators, saturate = _register_order(columns, result == "f16"), frozenset(d.registers), "satfinite" in op
-    if len(order) != len(d) or columns % 8:
+    flags = in_registers, immediates[0] * immediates[1] < 0, transpose_a, transpose_b, "satfinite" in op
+    form = _Form(decoder.origin, d.registers, columns, result, a_kind, b_kind, *flags)
+    if len(_register_order(columns, result == "f16")) != len(d) or columns % 8:
         raise Unsupported("its accumulator does not fit its shape")
+    a = decoder.vector(args[1], "b32").registers if in_registers else (decoder.value(args[1], "b64"),)
+    chain = _Chain(form, a, (decoder.value(args[2], "b64"),), decoder.value(args[3], "pred"))
+    if before := _take_over(decoder, chain):
+        chain = _Chain(form, before.a + chain.a, before.b + chain.b, before.keep)
     decoder.kernel.batchable = False
+    reads, data = (*chain.b, chain.keep, *(() if in_registers else chain.a)), chain.a if in_registers else ()
+    effect = decoder.effect(_action(chain), reads, data=data, writes=d.registers, together=_LANES)
+    decoder.last_mma = None if decoder.guard else chain._replace(effect=effect)
+
+
+def _take_over(decoder: Decoder, chain: _Chain) -> _Chain | None:
+    """If this MMA continues the one before, take that one out of the code, and keep its operands until here."""
+    before, form = decoder.last_mma, chain.form
+    # Integer sums must stay exact in float32, and float16 ones round at every step.
+    if not before or before.form != form or form.result != "f32" or decoder.guard:
+        return None
+    between = decoder.code.since(before.effect)
+    if between is None or chain.keep != decoder.value("1", "pred"):
+        return None
+    if any(not {*each.reads, *each.writes}.isdisjoint(form.accumulators) for each in between):
+        return None
+    overwritten = {register for each in decoder.code.withdraw(before.effect) for register in each.writes}
+
+    def kept(register: Register) -> Register:
+        if register not in overwritten:
+            return register
+        move(decoder, copy := decoder.registers.new(size_of(register)), register)
+        return copy
+
+    before = _Chain(form, tuple(map(kept, before.a)), tuple(map(kept, before.b)), kept(before.keep))
+    for each in between:
+        decoder.code.compute(each)
+    return before
+
+
+def _action(chain: _Chain) -> Action:
+    form, a, d = chain.form, Vector(chain.a), Vector(chain.form.accumulators)
+    order, accumulators = _register_order(form.columns, form.result == "f16"), frozenset(form.accumulators)
 
     def run(machine: Machine, strand: Strand, lanes: Lanes) -> None:
         for warp, part in strand.groups(lanes, _LANES):
@@ -56,23 +122,23 @@ def _multiply(decoder: Decoder, op: Opcode, args: list[str]) -> None:
             access = clocks.by_unit(machine.origin, WGMMA, warps, clocks.column(WGMMA, warps.start), fenced=True)
             machine.in_flight.issue(accumulators, warps, machine.origin)
             machine.warpgroup_clocks[warps.start] = clocks.release(warps)
-        if a_registers:
-            left = register_operand(strand, a_registers, lanes, a_kind, 2)
-            left = Operand(
-                left.values.reshape(_ROWS, -1), left.undefined and left.undefined.like(left.undefined.bits.ravel())
-            )
+        if form.a_in_registers:
+            left = register_operand(strand, a, lanes, form.a_kind, 2)
+            flags = left.undefined and left.undefined.like(left.undefined.bits.ravel())
+            left = Operand(left.values.reshape(_ROWS, -1), flags)
         else:
-            left = shared_operand(machine, cta, window["u64"][a].item(first), _ROWS, access, "a", a_kind, transpose_a)
-        right = shared_operand(machine, cta, window["u64"][b].item(first), columns, access, "b", b_kind, transpose_b)
-        product = ((-left.values if negate else left.values) @ right.values.T).take(order)
-        adding = window.bits(keep).item(first)
-        total = accumulate(product, window.gather(d, lanes) if adding else None, result, saturate)
+            steps = tuple([window["u64"][each].item(first) for each in chain.a])
+            left = shared_operand(machine, cta, steps, _ROWS, access, "a", form.a_kind, form.transpose_a)
+        steps = tuple([window["u64"][each].item(first) for each in chain.b])
+        right = shared_operand(machine, cta, steps, form.columns, access, "b", form.b_kind, form.transpose_b)
+        product = ((-left.values if form.negate else left.values) @ right.values.T).take(order)
+        adding = window.bits(chain.keep).item(first)
+        total = accumulate(product, window.gather(d, lanes) if adding else None, form.result, form.saturate)
         if spoiled := product_undefined(left, right):
             spoiled = spoiled.like(fill(spoiled.bits.take(order), total.dtype).view(np.uint32))
         strand.put(d, lanes, total.view(np.uint32), either(spoiled, strand.undefined(d, lanes) if adding else None))
 
-    data = a_registers.registers if a_registers else ()
-    decoder.effect(run, (a, b, keep), data=data, writes=d.registers, together=_LANES)
+    return run
 
 
 @instruction("wgmma.fence", "sync|aligned")
