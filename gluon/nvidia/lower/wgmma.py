@@ -14,7 +14,7 @@ from gluon.codegen.emitter import SHARED_BASE
 from gluon.codegen.lower.control import lower_for, lower_while
 from gluon.codegen.lower.dot import Fragments
 from gluon.codegen.lower.shared import view_address
-from gluon.codegen.values import FALSE, TRUE, Reg, Tile
+from gluon.codegen.values import FALSE, TRUE, Reg, Tile, const, llvm_type
 from gluon.ir import ops
 from gluon.ir.nodes import Block, Module, Op, Value
 from gluon.ir.types import SharedType, TensorType
@@ -26,12 +26,17 @@ from gluon.nvidia.lower.mma import accumulator_values, accumulator_words
 from gluon.nvidia.matrix_descriptor import MatrixDescriptor
 from gluon.nvidia.wgmma_plan import PTX_TYPES, WgmmaPlan, plan_wgmma
 
+# The assembler moves nothing across this instruction, which only signals a performance counter.
+_KEEP_ORDER = "pmevent 0"
+_OVERLAPS = "glx.overlaps"  # tags a wait that follows arithmetic meant to run beside the product
+
 
 def make_asynchronous(module: Module) -> None:
     """Gives each synchronous product its wait, so that the later passes know only one form."""
     blocks = [function.body for function in module.functions.values()]
     for block in blocks + [region for op in module.walk() for region in op.regions]:
         _add_waits(block)
+        _mark_overlaps(block)
 
 
 def _add_waits(block: Block) -> None:
@@ -47,6 +52,20 @@ def _add_waits(block: Block) -> None:
             wait.results[0], finished.op = finished, wait
             kept.append(wait)
     block.ops = kept
+
+
+def _mark_overlaps(block: Block) -> None:
+    """Left alone, the assembler hoists a wait above the arithmetic that the author put before it."""
+    in_flight = has_work = False
+    for op in block.ops:
+        if op.kind is nv.warpgroup_mma:
+            in_flight, has_work = True, False
+        elif op.kind is nv.warpgroup_mma_wait:
+            if in_flight and has_work:
+                op.tags = {**(op.tags or {}), _OVERLAPS: True}
+            in_flight, has_work = op.attrs["pendings"] > 0, False
+        elif op.kind.pure and any(isinstance(value.type, TensorType) for value in op.operands):
+            has_work = True
 
 
 def descriptor_start(e: NvidiaEmitter, type: SharedType, view: Tile, offset: Reg | int = 0) -> Reg:
@@ -88,20 +107,20 @@ def _issue(
     plan: WgmmaPlan,
     a: _SharedOperand | Fragments,
     b: _SharedOperand,
-    acc: Tile,
+    acc: Tile | None,
     use: Reg,
     depths: Sequence[int],
     corners: Sequence[tuple[int, int]],
 ) -> Tile:
-    """Starts the instructions at these corners of the result. Gives their registers, in the order of `_places`."""
+    """Starts the instructions at these corners of the result. `acc` and the result are in the order of `_places`."""
     a_type, b_type, result = op["a"].type.dtype, op["b"].type.dtype, op.result.type
     total = "s32" if result.dtype.is_int() else result.dtype.ir_name
     name = (
         f"wgmma.mma_async.sync.aligned.m64n{plan.n}k{plan.k}.{total}.{PTX_TYPES[a_type.name]}.{PTX_TYPES[b_type.name]}"
     )
-    held = Fragments(result, acc)
-    words = accumulator_words(e, [held[at] for at in _places(plan, corners)])
-    asm, count = Asm(e, [word.type for word in words] if use is FALSE else words), len(words) // len(corners)
+    type = llvm_type(result.dtype)
+    words = accumulator_words(e, acc or [const(type, 0)] * len(_places(plan, corners)))
+    asm, count = Asm(e, words if acc else [word.type for word in words]), len(words) // len(corners)
     lines = [".reg .b32 low", ".reg .b64 a, b", "wgmma.fence.sync.aligned"]
     for number, (m, n) in enumerate(corners):
         outputs = braces(asm.outputs[number * count :][:count])
@@ -110,7 +129,7 @@ def _issue(
             operand = braces(map(asm, _fragment_words(e, a, m, k, plan.k))) if isinstance(a, Fragments) else "a"
             scale = 1 if k != depths[0] else asm(use) if use.const is None else use.const
             lines.append(f"{name} {outputs}, {operand}, b, {scale}{_suffix(op, plan)}")
-    return accumulator_values(e, asm.run(*lines, "wgmma.commit_group.sync.aligned"), acc[0].type)
+    return accumulator_values(e, asm.run(*lines, "wgmma.commit_group.sync.aligned"), type)
 
 
 def _places(plan: WgmmaPlan, corners: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -132,17 +151,20 @@ def _mma(e: NvidiaEmitter, op: Op, a_tile: Tile, b_tile: Tile, acc: Tile, use_ac
     held, run = Fragments(op.result.type, acc), op.attrs["max_num_imprecise_acc"]
     corners = [(m, n) for m, n in held.coords if not m & 8 and not n % plan.n]
     if not (a_type.dtype.is_fp8() and acc[0].type == "float" and 0 < run <= depth):
-        held.update(_places(plan, corners), _issue(e, op, plan, a, b, acc, use, range(0, depth, plan.k), corners))
+        places = _places(plan, corners)
+        earlier = None if use is FALSE else [held[at] for at in places]
+        held.update(places, _issue(e, op, plan, a, b, earlier, use, range(0, depth, plan.k), corners))
         return held.tile()
     # fp8 products are summed with fewer bits than a float has, so each run of them is added to the total apart.
-    # One instruction's columns at a time keeps the second set of registers small.
-    run = -(-run // plan.k) * plan.k
+    # All runs are tied to the registers of one instruction, or the assembler would overlap them and spill.
+    run, part = -(-run // plan.k) * plan.k, None
     for corner, start in product(corners, range(0, depth, run)):
         depths, places = range(start, min(start + run, depth), plan.k), _places(plan, [corner])
-        (part,) = _wait(e, [_issue(e, op, plan, a, b, acc, FALSE, depths, [corner])], 0)
+        (part,) = _wait(e, [_issue(e, op, plan, a, b, part, FALSE, depths, [corner])], 0)
         adds = TRUE if start else use
         sums = [e.select(adds, e.binary("fadd", held[at], new), new) for at, new in zip(places, part)]
-        held.update(places, _pass_through(e, [sums])[0])
+        sums, part = _pass_through(e, [sums, part], _KEEP_ORDER)
+        held.update(places, sums)
     return held.tile()
 
 
@@ -154,14 +176,15 @@ def _pass_through(e: NvidiaEmitter, tiles: list[Tile], *lines: str) -> list[Tile
     return [new if old is tile else e.unpack(new, tile[0].type) for tile, old, new in zip(tiles, words, results)]
 
 
-def _wait(e: NvidiaEmitter, tiles: list[Tile], pendings: int) -> list[Tile]:
-    return _pass_through(e, tiles, f"wgmma.wait_group.sync.aligned {pendings}")
+def _wait(e: NvidiaEmitter, tiles: list[Tile], pendings: int, overlaps: bool = False) -> list[Tile]:
+    return _pass_through(e, tiles, *[_KEEP_ORDER] * overlaps, f"wgmma.wait_group.sync.aligned {pendings}")
 
 
 @nvidia_lowers(nv.warpgroup_mma_wait)
 def _mma_wait(e: NvidiaEmitter, op: Op, deps: list[Tile]) -> list[Tile]:
     in_registers = [isinstance(value.type, TensorType) for value in op.operands]
-    waited = iter(_wait(e, [tile for tile, held in zip(deps, in_registers) if held], op.attrs["pendings"]))
+    tiles = [tile for tile, held in zip(deps, in_registers) if held]
+    waited = iter(_wait(e, tiles, op.attrs["pendings"], _OVERLAPS in (op.tags or {})))
     return [next(waited) if held else tile for tile, held in zip(deps, in_registers)]
 
 
