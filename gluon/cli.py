@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import os
-import runpy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -95,9 +94,10 @@ def _signature(text: str, kernel: gluon.JITFunction, constants: dict[str, Any]) 
 
 
 def _find_kernel(path: Path, name: str) -> gluon.JITFunction:
+    from gluon.compat.script import run_file
+
     gluon.compat.install()
-    sys.path.insert(0, str(path.resolve().parent))
-    names = runpy.run_path(str(path.resolve()), run_name=path.stem)
+    names = run_file(path.absolute(), path.stem)
     found = {key: getattr(value, "kernel", value) for key, value in names.items() if "gluon" in type(value).__module__}
     kernels = {key: value for key, value in found.items() if isinstance(value, gluon.JITFunction)}
     if not name and len(kernels) == 1:
@@ -134,6 +134,8 @@ def compile_command(
     with _plain_errors():
         constants = _assignments(constexprs)
         keywords = _assignments(options) | ({} if num_warps is None else {"num_warps": num_warps})
+        for taken in keywords.keys() & {"kernel", "signature", "constexprs", "target"}:
+            raise click.UsageError(f"{taken} is not a launch option")
         if file.endswith(".py"):
             kernel = _find_kernel(Path(file), name)
             compiled = gluon.compile(kernel, _signature(signature, kernel, constants), constants, target, **keywords)

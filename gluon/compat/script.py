@@ -41,9 +41,14 @@ def run_script(script: Path, arguments: Sequence[str]) -> None:
     _install_with_heirs()
     script = script.absolute()  # kernels' sources must stay readable after a change of folder
     sys.argv = [str(script), *arguments]
+    run_file(script, "__main__")
+
+
+def run_file(script: Path, name: str) -> dict[str, Any]:
+    """Gives its globals. If it fails, this exits with a traceback that starts in the file."""
     sys.path.insert(0, str(script.resolve().parent))
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        return runpy.run_path(str(script), run_name=name)
     except Exception as error:
         trace = error.__traceback__
         while trace and trace.tb_frame.f_code.co_filename != str(script):

@@ -101,6 +101,13 @@ def installed_wheels(prefixes: tuple[str, ...]) -> list[str]:
     return [name for folder in folders for name in sorted(os.listdir(folder)) if name.startswith(prefixes)]
 
 
+def _libraries(given: Any) -> tuple[tuple[str, str], ...]:
+    try:
+        return tuple(sorted((name, os.fspath(path)) for name, path in dict(given).items()))
+    except (TypeError, ValueError):
+        raise CompilationError(f"extern_libs must be a dict from names to paths, not {given!r}") from None
+
+
 class Backend(ABC):
     """One vendor's compiler for one target. Making one declares its operations and loads no LLVM."""
 
@@ -119,8 +126,11 @@ class Backend(ABC):
             known = ", ".join(sorted(self.option_names))
             raise CompilationError(f"{unknown[0]} is not an option of {self.target.name}", f"the options are {known}")
         given = {name: value for name, value in given.items() if value is not None}
+        for option in dataclasses.fields(self.options_class):
+            if isinstance(option.default, bool) and given.get(option.name, False) not in (False, True):
+                raise CompilationError(f"{option.name} must be True or False, not {given[option.name]!r}")
         if "extern_libs" in given:
-            given["extern_libs"] = tuple(sorted((name, str(path)) for name, path in dict(given["extern_libs"]).items()))
+            given["extern_libs"] = _libraries(given["extern_libs"])
         options = self.options_class(**given)
         options.check(self.target)
         return options
