@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from gluon.core.dtypes import float32, int64
 from gluon.core.errors import CompilationError
 from gluon.language import casts, collectives, expect, shapes
+from gluon.language.aggregates import aggregate
 from gluon.language.constants import Tuple
 from gluon.language.context import builder
 from gluon.language.math import inline_asm_elementwise
-from gluon.language.values import base_value, describe, tensor
+from gluon.language.values import describe, tensor
 
 __all__ = ["Float2Tensor", "fma", "full_like", "pack", "pack2", "unpack", "unpack2"]
 
@@ -34,19 +34,17 @@ def _add_words(a: tensor, b: tensor) -> tensor:
     return _on_words("add", a, b)
 
 
-class Float2Tensor(base_value):
+@aggregate
+class Float2Tensor:
     """A tensor of pairs of float32. `value` holds each pair as an int64."""
 
-    __slots__ = ("value",)
+    value: tensor
     _mend = "get its floats with float2.unpack(x, axis) or float2.unpack2(x)"
 
     def __init__(self, value: tensor) -> None:
         if not isinstance(value, tensor) or value.dtype.signless is not int64:
             raise CompilationError(f"a Float2Tensor is made of an int64 tensor, not of {describe(value)}")
         self.value = value
-
-    def _parts(self) -> Sequence[Any]:
-        return (self.value,)
 
     def _describe(self) -> str:
         return f"a Float2Tensor {list(self.value.shape)}"
