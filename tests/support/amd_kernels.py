@@ -3,6 +3,8 @@
 import gluon
 import gluon.language as gl
 
+TARGETS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1200", "gfx1250"]
+
 
 @gluon.constexpr_function
 def rows_layout(per_thread, wave_size):

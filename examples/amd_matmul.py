@@ -1,0 +1,205 @@
+"""A pipelined matmul for AMD GPUs: MFMA on CDNA, and WMMA on RDNA and gfx1250.
+
+While the waves multiply one pair of blocks, the next is on its way: into registers, or on gfx950 straight into LDS.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+import gluon
+import gluon.language as gl
+from gluon.language.amd import AMDMFMALayout, cdna3, cdna4, gfx1250, rdna3, rdna4
+
+GROUP = gl.constexpr(8)  # rows of tiles that programs sweep together, so that they share operands in L2
+TRANSPOSING_READS = ("gfx950", "gfx1250")
+
+
+class Tiling(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int
+
+
+class Operand(NamedTuple):
+    """A block, and its layouts on the way from global memory through LDS to the matrix cores."""
+
+    shape: tuple[int, int]
+    fetched: object
+    shared: object
+    fed: object
+
+
+@lru_cache
+def operand(fed, shape, by_columns, target, warps):
+    """For 16-bit elements that lie in memory row by row, or column by column."""
+    along = 0 if by_columns else 1
+    flip = -1 if by_columns else 1
+    rows = gl.blocked_layout_for(shape[::flip], gl.float16, target, warps)
+    height, width = rows.size_per_thread
+    order = [along, 1 - along]
+    line = 128 if target in TRANSPOSING_READS else 64  # elements that fill the banks once
+    must_turn = along == fed.operand_index  # a lane feeds neighbours along K, but memory has them apart
+    if must_turn and target not in TRANSPOSING_READS:  # each thread turns a small block in its registers
+        per_thread = shape[0] * shape[1] // (np.prod(rows.threads_per_warp) * warps)
+        height = int(min(max(per_thread // width, 1), fed.k_width, 8))
+    parts = (height, width), rows.threads_per_warp, rows.warps_per_cta
+    fetched = gl.BlockedLayout(*(list(part)[::flip] for part in parts), order)
+    if height > 1:
+        return Operand(shape, fetched, gl.shared_layout_for(shape, gl.float16, target, [fetched, fed]), fed)
+    vec = min(fed.parent.instr_shape[0] if must_turn else 8, shape[along])
+    phases = min(shape[along], line) // vec
+    return Operand(shape, fetched, gl.SwizzledSharedLayout(vec, max(line // shape[along], 1), phases, order), fed)
+
+
+@gluon.constexpr_function
+def product_for(layout):
+    return cdna3.mfma if isinstance(layout, AMDMFMALayout) else (rdna3, rdna4, gfx1250)[layout.version - 1].wmma
+
+
+@gluon.jit
+def multiply(a, b, acc):
+    return product_for(acc.type.layout)(a, b, acc)
+
+
+@gluon.jit
+def block(strides, height, width, shape: gl.constexpr, layout: gl.constexpr):
+    """The offsets of a block from its corner, and which of them lie within `height` rows and `width` columns."""
+    rows = gl.arange(0, shape[0], gl.SliceLayout(1, layout))[:, None]
+    columns = gl.arange(0, shape[1], gl.SliceLayout(0, layout))[None, :]
+    return rows * strides[0] + columns * strides[1], (rows < height) & (columns < width)
+
+
+@gluon.jit
+def fetch(corner, strides, height, width, X: gl.constexpr):
+    offsets, inside = block(strides, height, width, X.shape, X.fetched)
+    return cdna3.buffer_load(corner, offsets, inside)
+
+
+@gluon.jit
+def start_copy(buffer, corner, strides, height, width, X: gl.constexpr):
+    offsets, inside = block(strides, height, width, X.shape, X.fetched)
+    cdna4.async_copy.buffer_load_to_shared(buffer, corner, offsets, inside)
+
+
+@gluon.jit
+def through_registers(acc, a, b, a_strides, b_strides, m, n, k, A: gl.constexpr, B: gl.constexpr):
+    K: gl.constexpr = A.shape[1]
+    a_shared = gl.allocate_shared_memory(a.dtype.element_ty, A.shape, A.shared)
+    b_shared = gl.allocate_shared_memory(b.dtype.element_ty, B.shape, B.shared)
+    a_next, b_next = fetch(a, a_strides, m, k, A), fetch(b, b_strides, k, n, B)
+    for done in range(K, k + K, K):
+        a_shared.store(a_next)
+        b_shared.store(b_next)
+        a += K * a_strides[1]
+        b += K * b_strides[0]
+        a_next, b_next = fetch(a, a_strides, m, k - done, A), fetch(b, b_strides, k - done, n, B)
+        acc = multiply(a_shared.load(A.fed), b_shared.load(B.fed), acc)
+    return acc
+
+
+@gluon.jit
+def straight_to_lds(acc, a, b, a_strides, b_strides, m, n, k, A: gl.constexpr, B: gl.constexpr):
+    K: gl.constexpr = A.shape[1]
+    a_ring = gl.allocate_shared_memory(a.dtype.element_ty, [2, A.shape[0], K], A.shared)
+    b_ring = gl.allocate_shared_memory(b.dtype.element_ty, [2, K, B.shape[1]], B.shared)
+    start_copy(a_ring.index(0), a, a_strides, m, k, A)
+    start_copy(b_ring.index(0), b, b_strides, k, n, B)
+    cdna4.async_copy.commit_group()
+    slot = 0
+    for done in range(K, k + K, K):
+        a += K * a_strides[1]
+        b += K * b_strides[0]
+        cdna4.async_copy.wait_group(0)
+        start_copy(a_ring.index(1 - slot), a, a_strides, m, k - done, A)
+        start_copy(b_ring.index(1 - slot), b, b_strides, k - done, n, B)
+        cdna4.async_copy.commit_group()
+        left = cdna4.async_copy.load_shared_relaxed(a_ring.index(slot), A.fed)
+        right = cdna4.async_copy.load_shared_relaxed(b_ring.index(slot), B.fed)
+        acc = multiply(left, right, acc)
+        slot = 1 - slot
+    cdna4.async_copy.wait_group(0)
+    return acc
+
+
+@gluon.jit
+def corner_of_tile(m, n, M: gl.constexpr, N: gl.constexpr):
+    rows, per_group = gl.cdiv(m, M), GROUP * gl.cdiv(n, N)
+    first, within = gl.program_id(0) // per_group * GROUP, gl.program_id(0) % per_group
+    height = min(rows - first, GROUP)
+    return (first + within % height) * M, within // height * N
+
+
+@gluon.jit
+def matmul_kernel(
+    a, b, c, a_strides, b_strides, c_strides, m, n, k, A: gl.constexpr, B: gl.constexpr, DIRECT: gl.constexpr
+):
+    shape: gl.constexpr = (A.shape[0], B.shape[1])
+    row, column = corner_of_tile(m, n, shape[0], shape[1])
+    # Buffer instructions take 32-bit offsets, so the pointers move to the tile.
+    a += row.to(gl.int64) * a_strides[0]
+    b += column.to(gl.int64) * b_strides[1]
+    c += row.to(gl.int64) * c_strides[0] + column.to(gl.int64) * c_strides[1]
+    acc = gl.zeros(shape, gl.float32, A.fed.parent)
+    if DIRECT:
+        acc = straight_to_lds(acc, a, b, a_strides, b_strides, m - row, n - column, k, A, B)
+    else:
+        acc = through_registers(acc, a, b, a_strides, b_strides, m - row, n - column, k, A, B)
+    offsets, inside = block(c_strides, m - row, n - column, shape, A.fed.parent)
+    cdna3.buffer_store(acc.to(c.dtype.element_ty), c, offsets, inside)
+
+
+def tiling_for(m, n, device):
+    """The largest tile that still gives each compute unit a program."""
+    if device.warp_size == 64:
+        choices = Tiling(256, 256 if device.target == "gfx950" else 128, 64, 8), Tiling(128, 128, 64, 4)
+    else:
+        choices = (Tiling(128, 128, 64 if device.target == "gfx1250" else 32, 8),)
+    busy = (t for t in choices if gluon.cdiv(m, t.m) * gluon.cdiv(n, t.n) >= device.multiprocessors)
+    return next(busy, Tiling(64, 64, 64, 4))
+
+
+def check_reach(strides, extent):
+    if min(strides) < 0 or extent * sum(strides) >= 1 << 29:
+        raise ValueError(f"a block with the strides {strides} is out of reach of 32-bit offsets")
+
+
+def launch(a, b, c, transposed=False, tiling=None):
+    """`c = a @ b` for fp16 or bf16, where B lies in memory as [N, K] if `transposed`."""
+    views, device = [gluon.array_info(x) for x in (a, b, c)], gluon.device_of(a)
+    (m, k), n = views[0].shape, views[2].shape[1]
+    tiling = tiling or tiling_for(m, n, device)
+    strides = [tuple(view.strides) for view in views]
+    for each in strides:
+        check_reach(each, max(tiling))
+    layout = gl.mma_layout_for([tiling.m, tiling.n], gl.float16, device.target, tiling.warps)
+    k_width = max(gl.k_width_for(layout, gl.float16), 8)  # a lane reads at least 16 bytes of LDS at a time
+    left, right = (gl.DotOperandLayout(index, layout, k_width) for index in (0, 1))
+    operands = (
+        operand(left, (tiling.m, tiling.k), False, device.target, tiling.warps),
+        operand(right, (tiling.k, tiling.n), transposed, device.target, tiling.warps),
+    )
+    # A direct copy moves 16 aligned bytes under one mask, and a launch knows only of multiples of 16.
+    pitches = strides[0][0], strides[1][transposed]
+    is_aligned = not any(x % 16 for x in (*pitches, k, 0 if transposed else n, views[0].address, views[1].address))
+    direct = device.target == "gfx950" and is_aligned and strides[0][1] == strides[1][not transposed] == 1
+    grid = (gluon.cdiv(m, tiling.m) * gluon.cdiv(n, tiling.n),)
+    return matmul_kernel[grid](a, b, c, *strides, m, n, k, *operands, direct, num_warps=tiling.warps)
+
+
+def main():
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, shape).astype(ml_dtypes.bfloat16) for shape in ((150, 208), (208, 80)))
+    for target in ("gfx942", "gfx950", "gfx1200"):
+        c = np.zeros((150, 80), "float32")
+        with gluon.device(f"emu:{target}"):
+            compiled = launch(a, b, c)
+        np.testing.assert_array_equal(c, a.astype("float32") @ b.astype("float32"))
+        print(f"amd_matmul agrees with NumPy on the emulator of {target}, with {compiled.n_regs} registers")
+
+
+if __name__ == "__main__":
+    main()
