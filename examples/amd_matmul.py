@@ -3,6 +3,7 @@
 While the waves multiply one pair of blocks, the next is on its way: into registers, or on gfx950 straight into LDS.
 """
 
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -24,7 +25,8 @@ class Tiling(NamedTuple):
     warps: int
 
 
-class Operand(NamedTuple):
+@dataclass(frozen=True)
+class Operand:
     """A block, and its layouts on the way from global memory through LDS to the matrix cores."""
 
     shape: tuple[int, int]

@@ -25,8 +25,6 @@ class Tiling(NamedTuple):
     q_stages: int
     q_in_registers: bool
     piece: int  # columns of the output that go out in one TMA store
-    turns: bool = True
-    late: bool = False
 
 
 @gluon.constexpr_function
@@ -95,7 +93,9 @@ class Problem:
         if self.causal:
             seen_by_any, seen_by_all = min(row + M, self.keys), min(row + 1, self.keys)
         blocks = gl.cdiv(seen_by_any, self.tiling.keys)
-        return Tile(head // self.heads, head % self.heads, row, blocks, min(seen_by_all // self.tiling.keys, blocks - 1))
+        return Tile(
+            head // self.heads, head % self.heads, row, blocks, min(seen_by_all // self.tiling.keys, blocks - 1)
+        )
 
 
 @gluon.jit
@@ -150,13 +150,11 @@ class Warpgroup:
 
     @gluon.jit
     def take_turn(self):
-        if self.problem.tiling.turns:
-            named_barrier.sync(self.index, warps=8)
+        named_barrier.sync(self.index, warps=8)
 
     @gluon.jit
     def pass_turn(self):
-        if self.problem.tiling.turns:
-            named_barrier.arrive((self.index + 1) % self.problem.tiling.warpgroups, warps=8)
+        named_barrier.arrive((self.index + 1) % self.problem.tiling.warpgroups, warps=8)
 
     @gluon.jit
     def queries(self, q_ring):
@@ -196,10 +194,8 @@ class Warpgroup:
     @gluon.jit
     def step(self, state, q, tile, block, MASKED: gl.constexpr):
         """Adds the last block's `P @ V` to the output, and meanwhile finds P of this block."""
-        k_ring, v_ring, softmax, p, out, decay = state
+        k_ring, v_ring, softmax, p, out = state
         scores, k_slot, k_ring = self.start_scores(q, k_ring)
-        if self.problem.tiling.late:
-            out = scale_rows(out, decay)
         out, v_slot, v_ring = self.start_output(p, v_ring, out)
         self.pass_turn()
         scores = warpgroup_mma_wait(1, deps=[scores])
@@ -209,9 +205,8 @@ class Warpgroup:
         softmax, weights, decay = softmax.add(scores, self.problem.scale)
         out, _, weights = warpgroup_mma_wait(0, deps=[out, p, weights])
         v_slot.release()
-        if not self.problem.tiling.late:
-            out = scale_rows(out, decay)
-        return k_ring, v_ring, softmax, self.as_p(weights, p.dtype), out, decay
+        out = scale_rows(out, decay)
+        return k_ring, v_ring, softmax, self.as_p(weights, p.dtype), out
 
     @gluon.jit
     def store(self, o, lse, staging, tile, softmax, out):
@@ -250,17 +245,15 @@ class Warpgroup:
         p = self.as_p(weights, o.dtype)
 
         while problem.has(number):
-            state = k_ring, v_ring, softmax, p, zeros, gl.zeros_like(softmax.peak)
+            state = k_ring, v_ring, softmax, p, zeros
             if problem.causal and problem.tiling.keys % (ROWS * problem.tiling.warpgroups):
                 for block in range(tile.blocks - 2, tile.whole_blocks - 1, -1):
                     state = self.step(state, q, tile, block, MASKED=True)
             for block in range(tile.whole_blocks - 1, -1, -1):
                 state = self.step(state, q, tile, block, MASKED=False)
-            k_ring, v_ring, softmax, p, out, decay = state
+            k_ring, v_ring, softmax, p, out = state
             if not problem.tiling.q_in_registers:
                 q_ring.previous().release()
-            if problem.tiling.late:
-                out = scale_rows(out, decay)
 
             number, finished, sums = problem.after(number), tile, softmax
             if problem.has(number):
@@ -308,10 +301,28 @@ def describe(array, rows, columns):
     return TensorDescriptor.from_tensor(array, [1, 1, rows, columns], _layout(rows, columns, gluon.dtype_of(array)))
 
 
-def launch(q, k, v, o, lse, causal, scale, tiling):
-    batches, heads, queries, size = q.shape
+@lru_cache(maxsize=1024)
+def choose_tiling(heads, queries, size, causal, programs):
+    if size == 256:
+        return Tiling(2, keys=64, stages=2, q_stages=1, q_in_registers=False, piece=128)
+    if size == 128:
+        return Tiling(2, keys=128, stages=2, q_stages=2 if causal else 1, q_in_registers=not causal, piece=128)
+
+    def rows_of_busiest(rows):
+        return gluon.cdiv(heads * gluon.cdiv(queries, rows), programs) * rows
+
+    # With small heads softmax dominates. A third warpgroup hides a fifth more of it, but widens the causal diagonal.
+    if rows_of_busiest(192) < 1.2 * rows_of_busiest(128) and (queries >= 4096 or not causal):
+        return Tiling(3, keys=96 if causal else 128, stages=3, q_stages=2, q_in_registers=False, piece=64)
+    return Tiling(2, keys=128, stages=3, q_stages=2, q_in_registers=True, piece=64)
+
+
+def launch(q, k, v, o, lse, causal, scale, tiling=None):
+    """Writes the result to `o` and, unless `lse` is None, what the backward pass needs to `lse`."""
+    (batches, heads, queries, size), programs = q.shape, gluon.device_of(q).multiprocessors
+    tiling = tiling or choose_tiling(batches * heads, queries, size, causal, programs)
     rows = 64 * tiling.warpgroups
-    tiles, programs = batches * heads * gluon.cdiv(queries, rows), gluon.device_of(q).multiprocessors
+    tiles = batches * heads * gluon.cdiv(queries, rows)
     run = 2 if causal and tiles > programs else 1
     descriptors = describe(q, rows, size), describe(k, tiling.keys, size), describe(v, tiling.keys, size)
     grid = (min(gluon.cdiv(tiles, run), programs),)

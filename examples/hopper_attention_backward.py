@@ -70,7 +70,7 @@ def load(own, kv_ring, ring, q, k, v, do, statistics):
 
 
 @gluon.jit
-def step(own, state, buffers, dq, scale, head, row, MASKED: gl.constexpr, EARLY: gl.constexpr):
+def step(own, state, buffers, dq, scale, head, row, MASKED: gl.constexpr):
     ring, dk, dv = state
     k, v, ds_buffer, dq_buffer = buffers
     slot, ring = ring.wait()
@@ -85,15 +85,11 @@ def step(own, state, buffers, dq, scale, head, row, MASKED: gl.constexpr, EARLY:
         keys = own.first + gl.arange(0, KEYS, gl.SliceLayout(1, layout))
         first_seeing = gl.where(keys < own.keys, keys - row if own.causal else 0, q.shape[0])
         p = gl.where(gl.arange(0, q.shape[0], gl.SliceLayout(0, layout))[None, :] >= first_seeing[:, None], p, 0)
-    if EARLY:
-        p_operand = gl.convert_layout(p.to(q.dtype), operand)
-        dv = warpgroup_mma(p_operand, do, dv, is_async=True)
     delta = statistics.index(1).load(gl.SliceLayout(0, layout))
-    dp, p = warpgroup_mma_wait(1 if EARLY else 0, deps=[dp, p])
+    dp, p = warpgroup_mma_wait(0, deps=[dp, p])
     ds = (p * (dp - delta[None, :])).to(q.dtype)
-    if not EARLY:
-        p_operand = gl.convert_layout(p.to(q.dtype), operand)
-        dv = warpgroup_mma(p_operand, do, dv, is_async=True)
+    p_operand = gl.convert_layout(p.to(q.dtype), operand)
+    dv = warpgroup_mma(p_operand, do, dv, is_async=True)
 
     ds_buffer.store(ds)
     fence_async_shared()
@@ -111,7 +107,7 @@ def step(own, state, buffers, dq, scale, head, row, MASKED: gl.constexpr, EARLY:
 
 
 @gluon.jit
-def compute(own, kv_ring, ring, dq, dk_out, dv_out, scale, EARLY: gl.constexpr):
+def compute(own, kv_ring, ring, dq, dk_out, dv_out, scale):
     M: gl.constexpr = dq.block_shape[2]
     D: gl.constexpr = dq.block_shape[3]
     ds_buffer = gl.allocate_shared_memory(dk_out.dtype, [KEYS, M], gl.NVMMASharedLayout(128, 16))
@@ -122,9 +118,9 @@ def compute(own, kv_ring, ring, dq, dk_out, dv_out, scale, EARLY: gl.constexpr):
     state, buffers, log2_scale = (ring, zeros, zeros), (k, v, ds_buffer, dq_buffer), scale * math.log2(math.e)
     for head in range(own.head * own.group, (own.head + 1) * own.group):
         for row in range(own.first_query, min(own.first_unmasked, own.queries), M):
-            state = step(own, state, buffers, dq, log2_scale, head, row, True, EARLY)
+            state = step(own, state, buffers, dq, log2_scale, head, row, True)
         for row in range(own.first_unmasked, own.queries, M):
-            state = step(own, state, buffers, dq, log2_scale, head, row, False, EARLY)
+            state = step(own, state, buffers, dq, log2_scale, head, row, False)
     _, dk, dv = state
     k.store((dk * scale).to(k.dtype))
     v.store(dv.to(v.dtype))
@@ -135,18 +131,16 @@ def compute(own, kv_ring, ring, dq, dk_out, dv_out, scale, EARLY: gl.constexpr):
 
 
 @gluon.jit
-def backward_kernel(
-    q, k, v, do, statistics, dq, dk, dv, scale, CAUSAL: gl.constexpr, STAGES: gl.constexpr, EARLY: gl.constexpr
-):
+def backward_kernel(q, k, v, do, statistics, dq, dk, dv, scale, CAUSAL: gl.constexpr):
     queries, keys, blocks = q.shape[2], k.shape[2], gl.cdiv(k.shape[2], KEYS)
     head, first = gl.program_id(0) // blocks, gl.program_id(0) % blocks * KEYS
     first_query = first if CAUSAL else 0
     first_unmasked = gl.where(first + KEYS > keys, queries, first + KEYS if CAUSAL else 0)
     group = q.shape[1] // k.shape[1]
     own = Keys(head // k.shape[1], head % k.shape[1], first, group, first_query, first_unmasked, queries, keys, CAUSAL)
-    kv_ring, ring = Channel.allocate(1, [k, v], 8), Channel.allocate(STAGES, [q, do, statistics], 8)
+    kv_ring, ring = Channel.allocate(1, [k, v], 8), Channel.allocate(2, [q, do, statistics], 8)
     gl.warp_specialize(
-        [(compute, (own, kv_ring, ring, dq, dk, dv, scale, EARLY)), (load, (own, kv_ring, ring, q, k, v, do, statistics))],
+        [(compute, (own, kv_ring, ring, dq, dk, dv, scale)), (load, (own, kv_ring, ring, q, k, v, do, statistics))],
         worker_num_warps=[1],
         worker_num_regs=[24],
     )
@@ -184,10 +178,10 @@ def finish_kernel(sums, dq, scale, queries, ROWS: gl.constexpr, D: gl.constexpr)
     gl.store(dq + at, gl.convert_layout(result, layout), (rows < queries)[:, None])
 
 
-def backward(q, k, v, o, lse, do, causal, scale, rows=None, stages=2, early=False):
+def backward(q, k, v, o, lse, do, causal, scale):
     """The gradients of q, k and v. `o` and `lse` are what the forward pass wrote."""
     batches, heads, queries, size = q.shape
-    rows, padded = rows or 8192 // size, gluon.cdiv(queries, 4) * 4
+    rows, padded = 8192 // size, gluon.cdiv(queries, 4) * 4
     dq, dk, dv = map(gluon.empty_like, (q, k, v))
     sums = gluon.empty_like(q, dtype="float32")
     statistics = gluon.empty_like(q, (batches, heads, 2, padded), "float32")
@@ -196,12 +190,11 @@ def backward(q, k, v, o, lse, do, causal, scale, rows=None, stages=2, early=Fals
     prepare_kernel[by_rows](o, do, strides, lse, statistics, sums, heads, queries, padded, 32, size)
     by_statistics = describe(statistics, 2, rows)
     by_statistics.shape[3] = queries  # so that TMA reads zeros instead of the padding
-    compiled = backward_kernel[(batches * k.shape[1] * gluon.cdiv(k.shape[2], 128),)](
+    backward_kernel[(batches * k.shape[1] * gluon.cdiv(k.shape[2], 128),)](
         *(describe(q, rows, size), describe(k, 128, size), describe(v, 128, size), describe(do, rows, size)),
         *(by_statistics, describe(sums, rows, size), describe(dk, 128, size), describe(dv, 128, size)),
-        *(scale, causal, stages, early),
+        *(scale, causal),
         num_warps=8,
     )
-    backward.compiled = compiled
     finish_kernel[by_rows](sums, dq, scale, queries, 32, size)
     return dq, dk, dv

@@ -1,11 +1,12 @@
 """A persistent, warp-specialized matmul for Hopper.
 
-One warp feeds a ring of operand tiles by TMA, and two warpgroups each multiply half the rows of the output tile.
+One warp feeds a ring of operand tiles by TMA, and each warpgroup multiplies 64 rows of the output tile.
 The CTAs of a cluster take tiles that lie one above the other, so each loads a part of B and multicasts it to all.
 """
 
 import math
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 import gluon
@@ -13,6 +14,8 @@ import gluon.language as gl
 from gluon.language.nvidia.hopper import (
     cluster,
     fence_async_shared,
+    grid_dependency_wait,
+    launch_dependents,
     tma,
     warpgroup_mma,
     warpgroup_mma_init,
@@ -29,11 +32,20 @@ class Tiling(NamedTuple):
     m: int
     n: int
     k: int
-    stages: int
-    cluster: int
-    sweep: int  # rows of clusters that walk along N together, so that their operands meet in L2
-    precise: bool  # whether sums of fp8 products move to a true float32 accumulator after each step
-    defer: bool = True
+    cluster: int = 1
+    precise: bool = False  # whether sums of fp8 products move to a true float32 accumulator after each step
+    sweep: int = 16  # rows of tiles that walk along N together, so that their operands meet in L2
+    even: bool = False
+
+    @property
+    def stages(self):
+        """As many as fit beside the buffers for C. A step is always 128 bytes deep."""
+        return min((226 * 1024 - self.m * 256) // ((self.m + self.n) * 128), 8)
+
+    @property
+    def defers(self):
+        """Whether the registers hold a finished tile beside the next one."""
+        return not (self.precise and self.n > 128)
 
     def b_shape(self, transposed):
         return (self.n, self.k) if transposed else (self.k, self.n)
@@ -59,9 +71,10 @@ class Schedule:
     @gluon.jit
     def corner(self, tile):
         T: gl.constexpr = self.tiling
-        band, within = tile // (T.sweep * self.columns), tile % (T.sweep * self.columns)
-        height = min(self.rows - band * T.sweep, T.sweep)
-        row, column = band * T.sweep + within % height, within // height
+        SWEEP: gl.constexpr = T.sweep // T.cluster
+        band, within = tile // (SWEEP * self.columns), tile % (SWEEP * self.columns)
+        height = min(self.rows - band * SWEEP, SWEEP)
+        row, column = band * SWEEP + within % height, within // height
         if band % 2:  # turning back finds the last columns of B still in L2
             column = self.columns - 1 - column
         return (row * T.cluster + gl.program_id(0) % T.cluster) * T.m, column * T.n
@@ -89,18 +102,21 @@ def load(ring, schedule, a, b, B_TRANSPOSED: gl.constexpr):
 
 
 @gluon.jit
-def multiply(ring, acc, T: gl.constexpr, HALF: gl.constexpr, B_TRANSPOSED: gl.constexpr, FIRST: gl.constexpr = False):
+def multiply(ring, acc, T: gl.constexpr, TOP: gl.constexpr, B_TRANSPOSED: gl.constexpr, FIRST: gl.constexpr = False):
     """Starts this step's MMA, and frees the operands of the one before."""
     before = ring.previous()
     slot, ring = ring.wait()
-    a, b = slot.buffers[0].slice(HALF * ROWS, ROWS), slot.buffers[1]
+    a, b = slot.buffers[0].slice(TOP, ROWS), slot.buffers[1]
     if B_TRANSPOSED:
         b = b.permute([1, 0])
-    run: gl.constexpr = T.k if T.precise else None
-    acc = warpgroup_mma(a, b, acc, use_acc=not FIRST, max_num_imprecise_acc=run, is_async=True)
-    if not FIRST:
-        acc = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[acc]))
-        before.release()
+    if T.precise:  # the additions need the product, so nothing stays in flight
+        acc = warpgroup_mma_init(warpgroup_mma(a, b, acc, use_acc=not FIRST, max_num_imprecise_acc=T.k))
+        slot.release()
+    else:
+        acc = warpgroup_mma(a, b, acc, use_acc=not FIRST, is_async=True)
+        if not FIRST:
+            acc = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[acc]))
+            before.release()
     return ring, acc
 
 
@@ -115,31 +131,32 @@ def store(c, staging, result, m, n, PART: gl.constexpr):
 
 
 @gluon.jit
-def compute(ring, schedule, c, HALF: gl.constexpr, B_TRANSPOSED: gl.constexpr):
+def compute(ring, schedule, c, TOP: gl.constexpr, B_TRANSPOSED: gl.constexpr):
     """A finished tile stays in registers, and is stored piece by piece while the next one's first MMAs run."""
     T: gl.constexpr = schedule.tiling
     PIECES: gl.constexpr = T.n // PIECE
-    layout = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(T.n, 128) if T.precise else T.n, T.k // 4])
+    layout = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.n // 2 if T.precise and T.n > 128 else T.n, T.k // 4])
     staging = gl.allocate_shared_memory(c.dtype, [2, ROWS, PIECE], c.layout)
     result, m, n = gl.zeros([ROWS, T.n], c.dtype, layout), 0, 0
     for tile in range(schedule.first(), schedule.rows * schedule.columns, schedule.stride()):
         acc = warpgroup_mma_init(gl.zeros([ROWS, T.n], gl.float32, layout))
         for step in gl.static_range(PIECES):
-            ring, acc = multiply(ring, acc, T, HALF, B_TRANSPOSED, step == 0)
-            if T.defer and tile != schedule.first():
-                store(c, staging, result, m + HALF * ROWS, n, step)
+            ring, acc = multiply(ring, acc, T, TOP, B_TRANSPOSED, step == 0)
+            if T.defers and tile != schedule.first():
+                store(c, staging, result, m + TOP, n, step)
         m, n = schedule.corner(tile)
         for _ in range(PIECES, schedule.steps):
-            ring, acc = multiply(ring, acc, T, HALF, B_TRANSPOSED)
+            ring, acc = multiply(ring, acc, T, TOP, B_TRANSPOSED)
         total = warpgroup_mma_wait(0, deps=[acc])
-        ring.previous().release()
+        if not T.precise:
+            ring.previous().release()
         result = total.to(c.dtype)
-        if not T.defer:
+        if not T.defers:
             for part in gl.static_range(PIECES):
-                store(c, staging, result, m + HALF * ROWS, n, part)
-    if T.defer:
+                store(c, staging, result, m + TOP, n, part)
+    if T.defers:
         for part in gl.static_range(PIECES):
-            store(c, staging, result, m + HALF * ROWS, n, part)
+            store(c, staging, result, m + TOP, n, part)
     tma.store_wait(0)
 
 
@@ -148,39 +165,64 @@ def matmul_kernel(a, b, c, T: gl.constexpr, B_TRANSPOSED: gl.constexpr):
     a_tiles = gl.allocate_shared_memory(a.dtype, [T.stages, T.m, T.k], a.layout)
     b_tiles = gl.allocate_shared_memory(b.dtype, [T.stages, *T.b_shape(B_TRANSPOSED)], b.layout)
     nbytes: gl.constexpr = (a_tiles.nbytes + b_tiles.nbytes) // T.stages
-    ring = Channel.over([a_tiles, b_tiles], consumer_warps=8, nbytes=nbytes, ctas=T.cluster)
+    ring = Channel.over([a_tiles, b_tiles], consumer_warps=T.m // 16, nbytes=nbytes, ctas=T.cluster)
     if T.cluster > 1:
         cluster.barrier()
     steps = max(gl.cdiv(a.shape[1], T.k), T.n // PIECE)  # TMA reads zeros past the end of K
     schedule = Schedule(gl.cdiv(c.shape[0], T.m * T.cluster), gl.cdiv(c.shape[1], T.n), steps, T)
+    grid_dependency_wait()  # all above overlaps the end of the kernel before
+    launch_dependents()
+    computing = [(compute, (ring, schedule, c, top, B_TRANSPOSED)) for top in gl.static_range(0, T.m, ROWS)]
     gl.warp_specialize(
-        [
-            (compute, (ring, schedule, c, 0, B_TRANSPOSED)),
-            (compute, (ring, schedule, c, 1, B_TRANSPOSED)),
-            (load, (ring, schedule, a, b, B_TRANSPOSED)),
-        ],
-        worker_num_warps=[4, 1],
-        worker_num_regs=[232, 40],
+        [*computing, (load, (ring, schedule, a, b, B_TRANSPOSED))],
+        worker_num_warps=[4] * (len(computing) - 1) + [1],
+        worker_num_regs=[232] * (len(computing) - 1) + [40],
     )
+
+
+@lru_cache(maxsize=1024)
+def choose_tiling(m, n, itemsize, aligned, precise, multiprocessors):
+    """The tile with which the busiest multiprocessor is done first."""
+
+    def time(tile):
+        rows, columns = tile
+        waves = gluon.cdiv(gluon.cdiv(m, rows) * gluon.cdiv(n, columns), multiprocessors)
+        return waves * max(rows * columns, 68 * (rows + columns))  # a step waits for the tensor cores or for L2
+
+    rows, columns = min(product((128, 64), (256, 192, 128, 64)), key=time)
+    # Rows that straddle cache lines cost L2 twice the requests, of which multicast saves a third.
+    shares = (precise or not aligned) and m > rows
+    return Tiling(rows, columns, 128 // itemsize, 2 if shares else 1, precise)
 
 
 @lru_cache
-def _layout(block, dtype):
-    return gl.NVMMASharedLayout.get_default_for(block, dtype, ragged=any(size & size - 1 for size in block))
+def _blocks(tiling, transposed, dtype, result_dtype):
+    """The block and the layout of each descriptor."""
+
+    def layout(tile, dtype):
+        return gl.NVMMASharedLayout.get_default_for(tile, gl.dtype(dtype), ragged=192 in tile)
+
+    a_tile, b_tile = (tiling.m, tiling.k), tiling.b_shape(transposed)
+    b_share = b_tile if tiling.cluster == 1 else (math.gcd(b_tile[0] // tiling.cluster, 256), b_tile[1])
+    return (a_tile, layout(a_tile, dtype)), (b_share, layout(b_tile, dtype)), ((64, 64), layout((64, 64), result_dtype))
 
 
-def launch(a, b, c, transposed, tiling):
+def launch(a, b, c, transposed=False, precise=False, tiling=None):
     """`c = a @ b`, where B lies in memory as [N, K] if `transposed`."""
-    (m, k), n = a.shape, c.shape[1]
-    rows, columns = b_shape = tiling.b_shape(transposed)
-    b_block = rows if tiling.cluster == 1 else math.gcd(rows // tiling.cluster, 256), columns
-    info = gluon.array_info(b)
+    left, right, out = map(gluon.array_info, (a, b, c))
+    (m, n), multiprocessors = out.shape, gluon.device_of(a).multiprocessors
+    aligned = (left.strides[0] | max(right.strides)) * left.itemsize % 128 == 0
+    tiling = tiling or choose_tiling(m, n, left.itemsize, aligned, precise, multiprocessors)
+    a_block, b_block, c_block = _blocks(tiling, transposed, left.dtype, out.dtype)
     flip = -1 if transposed else 1
     descriptors = (
-        TensorDescriptor.from_tensor(a, (tiling.m, tiling.k), _layout((tiling.m, tiling.k), gluon.dtype_of(a))),
-        TensorDescriptor(b, info.shape[::flip], info.strides[::flip], b_block, _layout(b_shape, gluon.dtype_of(b))),
-        TensorDescriptor.from_tensor(c, (64, 64), _layout((64, 64), gluon.dtype_of(c))),
+        TensorDescriptor.from_tensor(a, *a_block),
+        TensorDescriptor(b, right.shape[::flip], right.strides[::flip], *b_block),
+        TensorDescriptor.from_tensor(c, *c_block),
     )
-    clusters = gluon.cdiv(m, tiling.m * tiling.cluster) * gluon.cdiv(n, tiling.n)
-    programs = min(clusters, gluon.device_of(a).multiprocessors // tiling.cluster) * tiling.cluster
-    return matmul_kernel[(programs,)](*descriptors, tiling, transposed, cluster_size=tiling.cluster)
+    tiles = gluon.cdiv(m, tiling.m * tiling.cluster) * gluon.cdiv(n, tiling.n)
+    clusters = min(tiles, multiprocessors // tiling.cluster)
+    if tiling.even:
+        clusters = gluon.cdiv(tiles, gluon.cdiv(tiles, clusters))
+    grid = (clusters * tiling.cluster,)
+    return matmul_kernel[grid](*descriptors, tiling, transposed, cluster_size=tiling.cluster, launch_pdl=True)

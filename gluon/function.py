@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
+from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from gluon import settings
@@ -95,7 +96,7 @@ class JITFunction(SourceFunction):
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
         """The launch on `grid`: a tuple of up to three extents, or a function from the arguments by name to one."""
-        return partial(self._dispatcher.entry, grid)
+        return MethodType(self._dispatcher.entry, () if grid is None else grid)  # quicker than a `partial`
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active.get() is None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 from gluon.core.dtypes import DType, parse_dtype
-from gluon_runtime import array_info
+from gluon_runtime.arrays import glance_at
+
+_named = cache(parse_dtype)
 
 
 def cdiv(x: Any, y: Any) -> Any:
@@ -20,4 +23,4 @@ def next_power_of_2(n: int) -> int:
 
 def dtype_of(array: Any) -> DType:
     """The language's dtype for the elements of any supported array."""
-    return parse_dtype(array_info(array).dtype)
+    return _named(glance_at(array)[1])

@@ -64,7 +64,8 @@ class Channel:
     def allocate(stages: gl.constexpr, descriptors: Any, consumer_warps: gl.constexpr) -> Any:
         """A channel whose slots hold one block of each tensor descriptor, to be loaded by TMA."""
         buffers = [
-            gl.allocate_shared_memory(d.dtype, [stages, *d.block_shape[-d.layout.rank :]], d.layout) for d in descriptors
+            gl.allocate_shared_memory(d.dtype, [stages, *d.block_shape[-d.layout.rank :]], d.layout)
+            for d in descriptors
         ]
         return Channel.over(buffers, consumer_warps, _sum([d.block_type.nbytes for d in descriptors]))
 

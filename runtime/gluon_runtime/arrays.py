@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from operator import index
 from typing import Any
 
 from gluon_runtime.elements import ITEMSIZE, element_type, library_name, numpy_dtype
@@ -76,6 +77,11 @@ class Library:
 
     def view(self, array: Any) -> ArrayView:
         raise NotImplementedError
+
+    def glance(self, array: Any) -> tuple[int, str, tuple[int, ...], tuple[int, ...]]:
+        """The address, dtype, shape and strides, for code that runs at every launch. It may skip `view`'s checks."""
+        view = self.view(array)
+        return view.address, view.dtype, view.shape, view.strides
 
     def storage(self, view: ArrayView) -> range:
         return view.span()
@@ -150,7 +156,13 @@ class _Torch(Library):
                 "Under torch.compile, launch from a torch.library.custom_op"
             )
         place = _torch_place(array.device)
-        return ArrayView(address, _cached_element_type(array.dtype), tuple(array.shape), strides, place, self, array)
+        return ArrayView(address, _cached_element_type(array.dtype), (*array.shape,), strides, place, self, array)
+
+    def glance(self, array: Any) -> tuple[int, str, tuple[int, ...], tuple[int, ...]]:
+        try:
+            return array.data_ptr(), _cached_element_type(array.dtype), array.shape, array.stride()
+        except RuntimeError:
+            return super().glance(array)
 
     def storage(self, view: ArrayView) -> range:
         storage = view.owner.untyped_storage()
@@ -167,7 +179,12 @@ class _Torch(Library):
         return view.owner.is_pinned()
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
-        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], library_name(dtype)))
+        return like.new_empty(shape, dtype=_torch_dtype(dtype))
+
+
+@cache
+def _torch_dtype(dtype: str) -> Any:
+    return getattr(sys.modules["torch"], library_name(dtype))
 
 
 @cache
@@ -262,16 +279,30 @@ def _required_library(value: Any) -> Library:
 
 def array_info(array: Any) -> ArrayView:
     """The `shape`, `strides` (in elements), `dtype` ("fp16"), `address` and `place` of any supported array."""
-    return _required_library(array).view(array)
+    return (LIBRARIES.get(type(array)) or _required_library(array)).view(array)
+
+
+def glance_at(array: Any) -> tuple[int, str, tuple[int, ...], tuple[int, ...]]:
+    return (LIBRARIES.get(type(array)) or _required_library(array)).glance(array)
 
 
 def empty_like(array: Any, shape: int | Sequence[int] | None = None, dtype: Any = None) -> Any:
     """A new row-major array of the same library and on the same device, by default of the same shape and dtype."""
     library = _required_library(array)
     if shape is None or dtype is None:
-        view = library.view(array)
-        shape, dtype = view.shape if shape is None else shape, view.dtype if dtype is None else dtype
-    return library.empty(array, (shape,) if isinstance(shape, int) else tuple(shape), element_type(dtype))
+        _, its_dtype, its_shape, _ = library.glance(array)
+        shape, dtype = its_shape if shape is None else shape, its_dtype if dtype is None else dtype
+    return library.empty(array, checked_shape(shape), _cached_element_type(dtype))
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        extents = (*map(index, shape),) if hasattr(shape, "__len__") else (index(shape),)
+        if not extents or min(extents) >= 0:
+            return extents
+    except TypeError:
+        pass
+    raise LaunchError(f"an array cannot have the shape {shape!r}")
 
 
 def reinterpret(array: Any, dtype: Any) -> Reinterpreted:

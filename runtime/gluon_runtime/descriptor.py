@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from operator import index
 from typing import Any, ClassVar, NamedTuple, Self
 
-from gluon_runtime.arrays import ArrayView, array_info
+from gluon_runtime.arrays import ArrayView, array_info, glance_at
 from gluon_runtime.elements import ITEMSIZE, is_float
 from gluon_runtime.errors import LaunchError
 
 TMA_ALIGNMENT = 16  # bytes
+
+_MOST_REMEMBERED = 4096
+_passed: set[Any] = set()
 
 
 class Geometry(NamedTuple):
@@ -91,29 +93,54 @@ class TensorDescriptor:
     paddings: ClassVar[tuple[str, ...]] = ("zero", "nan")
 
     def __post_init__(self) -> None:
-        self.view()
+        address, dtype, _, _ = glance_at(self.base)
+        self._check_once(address, dtype, self.shape, self.strides)
 
     @classmethod
     def from_tensor(cls, tensor: Any, block_shape: Sequence[int], layout: Any = None, padding: str = "zero") -> Self:
         """Describes the whole of `tensor`."""
-        base, self = array_info(tensor), object.__new__(cls)  # often made for each launch, so it reads the array once
-        self.base, self.shape, self.strides = tensor, [*base.shape], [*base.strides]
+        address, dtype, shape, strides = glance_at(tensor)
+        self = object.__new__(cls)  # the constructor would read the array again
+        self.base, self.shape, self.strides = tensor, [*shape], [*strides]
         self.block_shape, self.layout, self.padding = block_shape, layout, padding
-        self._check(base, base.shape, base.strides)
+        self._check_once(address, dtype, shape, strides)
         return self
+
+    def _check_once(self, address: int, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> None:
+        """Descriptors are often made anew for each launch, so fields that have passed are remembered."""
+        try:
+            kinds = type(self), type(self.layout), dtype, self.padding
+            key = kinds, address % self.alignment, (*shape,), (*strides,), (*self.block_shape,)
+            if key in _passed:
+                return
+        except TypeError:  # `view` words the error
+            key = None
+        self.view()
+        if len(_passed) >= _MOST_REMEMBERED:
+            _passed.clear()
+        _passed.add(key)
 
     def view(self) -> DescriptorView:
         """The present fields, checked."""
         base, shape, strides = array_info(self.base), _integers(self.shape, "shape"), _integers(self.strides, "strides")
-        block_shape = self._check(base, shape, strides)
-        return DescriptorView(base, Geometry(base.address, shape, strides, self.padding), block_shape, self.layout)
-
-    def _check(self, base: ArrayView, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+        geometry = Geometry(base.address, shape, strides, self.padding)
         block_shape = _integers(self.block_shape, "block shape")
-        geometry = base.address % self.alignment, shape, strides, str(self.padding)
-        classes: Any = type(self), type(self.layout)
-        _check_fields(classes, base.dtype, geometry, block_shape)
-        return block_shape
+        self._check(base.dtype, geometry, block_shape)
+        return DescriptorView(base, geometry, block_shape, self.layout)
+
+    def _check(self, dtype: str, geometry: Geometry, block_shape: tuple[int, ...]) -> None:
+        if not isinstance(self.layout, self.layout_kinds):
+            wanted = " or ".join(kind.__name__ for kind in self.layout_kinds)
+            raise LaunchError(
+                f"this tensor descriptor's layout must be of type {wanted}, not {type(self.layout).__name__}"
+            )
+        if geometry.padding not in self.paddings:
+            raise LaunchError(
+                f"this tensor descriptor's padding must be {' or '.join(self.paddings)}, not {geometry.padding!r}"
+            )
+        geometry.check(dtype, len(block_shape), self.alignment)
+        if min(block_shape) < 1:
+            raise LaunchError(f"a tensor descriptor's block shape must be positive, not {list(block_shape)}")
 
 
 def _integers(values: Any, what: str) -> tuple[int, ...]:
@@ -121,18 +148,3 @@ def _integers(values: Any, what: str) -> tuple[int, ...]:
         return (*map(index, values),)
     except TypeError:
         raise LaunchError(f"a tensor descriptor's {what} must be a list of integers, not {values!r}") from None
-
-
-@lru_cache(maxsize=1024)
-def _check_fields(classes: tuple[Any, Any], dtype: str, geometry: Any, block_shape: tuple[int, ...]) -> None:
-    kind, layout = classes
-    if not issubclass(layout, kind.layout_kinds):
-        wanted = " or ".join(layout_kind.__name__ for layout_kind in kind.layout_kinds)
-        raise LaunchError(f"this tensor descriptor's layout must be of type {wanted}, not {layout.__name__}")
-    if geometry[-1] not in kind.paddings:
-        raise LaunchError(
-            f"this tensor descriptor's padding must be {' or '.join(kind.paddings)}, not {geometry[-1]!r}"
-        )
-    Geometry(*geometry).check(dtype, len(block_shape), kind.alignment)
-    if min(block_shape) < 1:
-        raise LaunchError(f"a tensor descriptor's block shape must be positive, not {list(block_shape)}")

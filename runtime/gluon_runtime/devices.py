@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, Protocol, Self
 
-from gluon_runtime.arrays import HOST, ArrayView
+from gluon_runtime.arrays import HOST, ArrayView, library_of
 from gluon_runtime.errors import LaunchError
 from gluon_runtime.operands import Grid, Operand, arrays_in, as_operand, leaves
 from gluon_runtime.program import Program
@@ -204,5 +204,8 @@ def _home(arrays: list[tuple[str, ArrayView]]) -> str | None:
 
 def device_of(*args: Any) -> Device:
     """The device on which a launch with these arguments would run."""
+    if len(args) == 1 and (library := library_of(args[0])):  # wrappers ask this at every call
+        if (place := library.view(args[0]).place) in _opened and not (chosen_device() or environment_choice()):
+            return _opened[place]
     named = (leaf for position, value in enumerate(args) for leaf in leaves(str(position), value))
     return choose_device((name, view) for name, value in named for view in arrays_in([as_operand(value)]))

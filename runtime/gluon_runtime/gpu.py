@@ -10,7 +10,17 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
-from gluon_runtime.arrays import CUPY, HOST, LIBRARIES, TORCH, ArrayView, Library, array_info, dense_strides
+from gluon_runtime.arrays import (
+    CUPY,
+    HOST,
+    LIBRARIES,
+    TORCH,
+    ArrayView,
+    Library,
+    array_info,
+    checked_shape,
+    dense_strides,
+)
 from gluon_runtime.descriptor import DescriptorView, Geometry
 from gluon_runtime.devices import Device
 from gluon_runtime.elements import ITEMSIZE, element_type, numpy_dtype
@@ -89,7 +99,7 @@ class Gpu(Device):
         self.call("CtxSynchronize")
 
     def empty(self, shape: int | Sequence[int], dtype: Any) -> DeviceArray:
-        return DeviceArray(self, (shape,) if isinstance(shape, int) else tuple(shape), element_type(dtype))
+        return DeviceArray(self, checked_shape(shape), element_type(dtype))
 
     def array(self, source: Any) -> DeviceArray:
         import numpy as np
@@ -153,8 +163,6 @@ class DeviceArray:
     """A row-major array in a GPU's memory, for programs that use no array library. It uses the default stream."""
 
     def __init__(self, device: Gpu, shape: tuple[int, ...], dtype: str) -> None:
-        if min(shape, default=0) < 0:
-            raise LaunchError(f"an array cannot have the shape {shape}")
         self.device, self.shape, self.dtype = device, shape, dtype
         self.size = math.prod(shape)
         self.nbytes = self.size * ITEMSIZE[dtype]

@@ -6,7 +6,8 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
+from types import MethodType
 from typing import Any
 
 from gluon_runtime import archive
@@ -96,7 +97,7 @@ class Kernel:
         archive.write_atomically(path, archive.dumps({"program": self.program, "signature": self.signature}))
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return partial(self._dispatcher.entry, grid)
+        return MethodType(self._dispatcher.entry, () if grid is None else grid)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         raise LaunchError(f"a launch needs a grid: write {self.name}[grid](...)")

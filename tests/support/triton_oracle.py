@@ -15,7 +15,7 @@ class Refused(Exception):
 
 
 class Oracle:
-    """`reprint`, `compile` and `generate` are the functions below, run in the server."""
+    """Each question is the function of that name below, run in the server."""
 
     def __init__(self):
         self.folder = tempfile.TemporaryDirectory()
@@ -39,6 +39,9 @@ class Oracle:
 
     def generate(self, kernel, target, signature, constexprs=None, **options):
         return self._ask("generate", kernel, target, signature, constexprs or {}, options)
+
+    def generate_both(self, kernel, target, signature, constexprs=None, **options):
+        return self._ask("generate_both", kernel, target, signature, constexprs or {}, options)
 
     def __enter__(self):
         return self
@@ -82,6 +85,18 @@ def compile(text, target):
 
 def generate(kernel, target, signature, constexprs, options):
     """The optimized TTGIR of "module:kernel". A type in `signature` may end in ":16", for its divisibility."""
+    return _build(kernel, target, signature, constexprs, options).asm["ttgir"]
+
+
+def generate_both(*request):
+    """That TTGIR, the PTX that Triton makes of it, and what a launch of the PTX needs."""
+    built = _build(*request)
+    found = built.metadata
+    needs = {"num_warps": found.num_warps, "shared": found.shared, "global_scratch": found.global_scratch_size}
+    return built.asm["ttgir"], built.asm["ptx"], needs | {"num_ctas": found.num_ctas}
+
+
+def _build(kernel, target, signature, constexprs, options):
     import triton
 
     module, name = kernel.split(":")
@@ -93,7 +108,7 @@ def generate(kernel, target, signature, constexprs, options):
             hints[index,] = hints.get((index,), []) + [["tt.pointer_range", 32]] * type.startswith("*")
     types = {name: type.removesuffix(":16") for name, type in types.items()}
     source = triton.compiler.ASTSource(function, types, constexprs, hints)
-    return triton.compile(source, target=_target(target), options=options).asm["ttgir"]
+    return triton.compile(source, target=_target(target), options=options)
 
 
 def _answer(question, folder):

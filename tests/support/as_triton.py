@@ -1,0 +1,28 @@
+"""A pytest plug-in under which `import gluon` gives Triton's Gluon, whose code then runs on the emulator."""
+
+import numpy as np
+import pytest
+
+from support.triton_emulated import Device, Tensor, stand_in_for_gluon
+
+stand_in_for_gluon()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "target(name): the chip that the test's kernels are written for")
+
+
+def _dressed(value):
+    return Tensor(value) if isinstance(value, np.ndarray) else value
+
+
+@pytest.fixture(autouse=True)
+def _triton(request, monkeypatch):
+    import triton
+
+    from gluon.nvidia.hopper import TensorDescriptor
+
+    Device(request.node.get_closest_marker("target").args[0], monkeypatch)
+    run, describe = triton.JITFunction.run, TensorDescriptor.from_tensor
+    monkeypatch.setattr(triton.JITFunction, "run", lambda fn, *args, **kwargs: run(fn, *map(_dressed, args), **kwargs))
+    monkeypatch.setattr(TensorDescriptor, "from_tensor", lambda base, *args: describe(_dressed(base), *args))
