@@ -5,6 +5,9 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -26,6 +29,18 @@ class Row:
     @property
     def ratio(self) -> float:
         return self.theirs / self.ours
+
+
+def example(name: str) -> ModuleType:
+    """By its full name, since some benchmarks are called as the examples that they time."""
+    if (root := str(Path(__file__).parent.parent)) not in sys.path:
+        sys.path.append(root)
+    return import_module(f"examples.{name}")
+
+
+def check_code(compiled) -> None:
+    if compiled.n_spills or compiled.warnings:
+        raise AssertionError(f"{compiled.name} has {compiled.n_spills} spills and the warnings {compiled.warnings}")
 
 
 def require_gpu() -> None:

@@ -1,8 +1,8 @@
 """Flash attention for Hopper: the forward pass.
 
-A program takes one block of queries after another. One warp loads Q, K and V by TMA, and each warpgroup owns 64 queries.
-Softmax costs about as much as the products, so it is hidden twice: a warpgroup starts `P @ V` of the last block of keys
-before the softmax of the next, and the warpgroups take turns on the tensor cores.
+A program takes one block of queries after another. One warp loads Q, K and V by TMA, and each warpgroup owns 64
+queries. Softmax costs about as much as the products, so it is hidden twice: a warpgroup starts `P @ V` of the last
+block of keys before the softmax of the next, and the warpgroups take turns on the tensor cores.
 """
 
 import math
@@ -255,7 +255,7 @@ class Warpgroup:
             if not problem.tiling.q_in_registers:
                 q_ring.previous().release()
 
-            number, finished, sums = problem.after(number), tile, softmax
+            number, finished, sums = problem.after(number), number, softmax
             if problem.has(number):
                 tile = problem.tile(number)
                 q, q_ring = self.queries(q_ring)
@@ -271,7 +271,7 @@ class Warpgroup:
             else:
                 pending, v_slot, v_ring = self.start_output(p, v_ring, out)
                 out, _ = warpgroup_mma_wait(0, deps=[pending, p])
-            self.store(o, lse, staging, finished, sums, out)
+            self.store(o, lse, staging, problem.tile(finished), sums, out)
         tma.store_wait(0)
 
 

@@ -7,12 +7,11 @@ float32 array by TMA, in whatever order the programs get there.
 
 import math
 
-from hopper_attention import describe
-
 import gluon
 import gluon.language as gl
 from gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 from gluon.pipeline import Channel
+from hopper_attention import describe
 
 KEYS = gl.constexpr(128)
 

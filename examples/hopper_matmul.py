@@ -135,7 +135,7 @@ def compute(ring, schedule, c, TOP: gl.constexpr, B_TRANSPOSED: gl.constexpr):
     """A finished tile stays in registers, and is stored piece by piece while the next one's first MMAs run."""
     T: gl.constexpr = schedule.tiling
     PIECES: gl.constexpr = T.n // PIECE
-    layout = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, T.n // 2 if T.precise and T.n > 128 else T.n, T.k // 4])
+    layout = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128 if T.precise and T.n > 192 else T.n, T.k // 4])
     staging = gl.allocate_shared_memory(c.dtype, [2, ROWS, PIECE], c.layout)
     result, m, n = gl.zeros([ROWS, T.n], c.dtype, layout), 0, 0
     for tile in range(schedule.first(), schedule.rows * schedule.columns, schedule.stride()):
@@ -172,11 +172,13 @@ def matmul_kernel(a, b, c, T: gl.constexpr, B_TRANSPOSED: gl.constexpr):
     schedule = Schedule(gl.cdiv(c.shape[0], T.m * T.cluster), gl.cdiv(c.shape[1], T.n), steps, T)
     grid_dependency_wait()  # all above overlaps the end of the kernel before
     launch_dependents()
-    computing = [(compute, (ring, schedule, c, top, B_TRANSPOSED)) for top in gl.static_range(0, T.m, ROWS)]
     gl.warp_specialize(
-        [*computing, (load, (ring, schedule, a, b, B_TRANSPOSED))],
-        worker_num_warps=[4] * (len(computing) - 1) + [1],
-        worker_num_regs=[232] * (len(computing) - 1) + [40],
+        [
+            *[(compute, (ring, schedule, c, top, B_TRANSPOSED)) for top in gl.static_range(0, T.m, ROWS)],
+            (load, (ring, schedule, a, b, B_TRANSPOSED)),
+        ],
+        worker_num_warps=[4, 1][-T.m // ROWS :],
+        worker_num_regs=[232, 40][-T.m // ROWS :],
     )
 
 

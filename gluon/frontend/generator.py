@@ -219,7 +219,7 @@ def _python_frames(error: BaseException, location: Location) -> Location:
     found: list[tuple[str, int, int, str]] = []
     for frame, line in traceback.walk_tb(error.__traceback__):
         module = frame.f_globals.get("__name__")
-        if module == __name__:
+        if module == Statements.__module__:
             found.clear()  # the front end took over again, so `location` is further in
         elif not is_library(module):
             found.append((frame.f_code.co_filename, line, 0, frame.f_code.co_name))

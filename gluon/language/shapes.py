@@ -145,7 +145,7 @@ def __getitem__(self: tensor, index: Any) -> tensor:
             raise CompilationError(
                 "indexing or slicing a tensor is not supported: its elements are spread over threads, and only `:` "
                 "and `None` may stand in the brackets",
-                "use .slice(start, length, dim), gl.gather, gl.split or a masked reduction, or slice a shared-memory buffer",
+                "use .slice(start, length, dim), gl.gather, gl.split or a masked reduction, or slice shared memory",
             )
     spare = len(self.shape) - sum(isinstance(entry, slice) for entry in items)
     if spare < 0:

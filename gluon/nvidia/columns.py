@@ -6,9 +6,9 @@ from gluon.core.dtypes import int1
 from gluon.core.errors import CompilationError
 from gluon.ir import ops
 from gluon.ir.nodes import Block, Module, Op
-from gluon.layouts import gf2
+from gluon.layouts import TensorMemoryLayout, gf2
 from gluon.nvidia import ops as nv
-from gluon.nvidia.tensor_memory import COLUMNS
+from gluon.nvidia.tensor_memory import COLUMNS, FIRST_LANE, LANE, TensorMemoryType, positions
 from gluon.nvidia.tmem_plan import QUARTERS, plan_moves
 from gluon.passes.editing import make
 from gluon.passes.hazards import EXTENT, OWNERS
@@ -16,6 +16,7 @@ from gluon.passes.liveness import Liveness, LiveRange
 from gluon.passes.packing import Request, pack
 
 FEWEST_COLUMNS = 32
+HALF = 16  # of the lanes that one warp reaches
 MMAS = (nv.tcgen05_mma, nv.tcgen05_mma_scaled)
 
 
@@ -34,13 +35,43 @@ def allocate_columns(module: Module) -> None:
     requests = [Request(op.result.type.columns, _alignment(op), liveness.ranges[op]) for op in buffers]
     offsets, size = pack(requests)
     if size > COLUMNS:
+        halves = _halves(body, buffers, liveness)
+        requests = [request._replace(shelf=halves.get(op)) for op, request in zip(buffers, requests)]
+        offsets, size = pack(requests)
+    if size > COLUMNS:
         raise _too_many(buffers, size)
     columns = max(1 << gf2.log2(size), FEWEST_COLUMNS)
     apart, size = pack([request._replace(live=LiveRange(0, 0)) for request in requests])
     for op, offset, request in zip(buffers, apart if size <= columns else offsets, requests):
-        op.tags = {**(op.tags or {}), EXTENT: (offset, offset + request.size)}
+        op.tags = {**(op.tags or {}), EXTENT: (offset, offset + request.size), FIRST_LANE: HALF * (request.shelf or 0)}
     free = make(nv.tmem_free, [], None, body.terminator.location, columns=columns, ctas=_ctas(body))
     body.ops.insert(-1, free)
+
+
+def _halves(body: Block, buffers: list[Op], liveness: Liveness) -> dict[Op, int]:
+    """A tile of 64 rows may take only half of each warp's lanes. This deals such tiles out to the two halves."""
+    groups = {op: {op} for op in buffers}
+    for op in body.walk():
+        if op.kind in MMAS:  # A and the accumulator must lie in the same lanes
+            roots = (place.root for name in ("a", "acc") for place in liveness.places.get(op[name], ()))
+            joined = set().union(*(groups.get(root, ()) for root in roots))
+            groups |= dict.fromkeys(joined, joined)
+    # A reinterpreted view may take all lanes.
+    wide = {p.root for view, places in liveness.places.items() if not _takes_half(view.type) for p in places}
+    halves: dict[Op, int] = {}
+    used = [0, 0]
+    for op in sorted(buffers, key=lambda op: -op.result.type.columns):
+        if op not in halves and not groups[op] & wide:
+            half = used.index(min(used))
+            halves |= dict.fromkeys(groups[op], half)
+            used[half] += sum(member.result.type.columns for member in groups[op])
+    return halves
+
+
+def _takes_half(type: object) -> bool:
+    if not isinstance(type, TensorMemoryType) or not isinstance(type.layout, TensorMemoryLayout):
+        return False
+    return not gf2.union(positions(type)) & HALF * LANE
 
 
 def _alignment(op: Op) -> int:

@@ -20,6 +20,7 @@ from gluon.layouts.tensor_memory import BaseTensorMemoryLayout
 COLUMNS = 512
 WORD = 32
 LANE = WORD << 16
+FIRST_LANE = "glx.first_lane"  # the tag of an allocation that says where among each warp's lanes it starts
 
 
 @dataclass(frozen=True, slots=True)

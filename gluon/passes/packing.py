@@ -13,6 +13,7 @@ class Request(NamedTuple):
     size: int
     alignment: int
     live: LiveRange
+    shelf: int | None = None  # requests on different shelves may overlap; None takes all shelves
 
 
 def _length(request: Request) -> int:
@@ -27,6 +28,10 @@ _ORDERS: tuple[Callable[[Request], Any], ...] = (
     lambda request: (-request.live.end, -request.alignment),
     lambda request: (request.live.start, -request.alignment),
 )
+
+
+def _meet(a: Request, b: Request) -> bool:
+    return a.shelf is None or b.shelf is None or a.shelf == b.shelf
 
 
 def _neighbours(requests: Sequence[Request]) -> tuple[list[set[int]], int]:
@@ -44,17 +49,18 @@ def _neighbours(requests: Sequence[Request]) -> tuple[list[set[int]], int]:
             others += [other for other, its in partitioned[region] if its != partition]
             partitioned[region].append((index, partition))
         for other in others:
-            found[index].add(other)
-            found[other].add(index)
+            if _meet(requests[index], requests[other]):
+                found[index].add(other)
+                found[other].add(index)
         alive.append(index)
-        least = max(least, sum(requests[other].size for other in alive))
+        least = max(least, sum(requests[other].size for other in alive if not requests[other].shelf))
     return found, least
 
 
 def _first_fit(requests: Sequence[Request], neighbours: list[set[int]], order: list[int]) -> list[int]:
     placed: dict[int, tuple[int, int]] = {}
     for index in order:
-        size, alignment, _ = requests[index]
+        size, alignment = requests[index][:2]
         offset = 0
         for start, end in sorted({placed[other] for other in neighbours[index] if other in placed}):
             if offset + size <= start:

@@ -76,6 +76,27 @@ def test_a_product_is_added_to_the_accumulator(dtypes, shape, block, swizzles, t
 
 
 @gluon.jit
+def multiply_twice(a, b, c):
+    right, done = stage(b, 32, 256, gl.NVMMASharedLayout(128, 16)), new_barrier(2)
+    A: gl.constexpr = TensorMemoryLayout((64, 32), 1)
+    C: gl.constexpr = TensorMemoryLayout((64, 256), 1)
+    lefts = operand(a, 64, 32, A, False), operand(a + 64 * 32, 64, 32, A, False)
+    sums = operand(c, 64, 256, C, False), operand(c + 64 * 256, 64, 256, C, False)
+    for i in gl.static_range(2):
+        bw.tcgen05_mma(lefts[i], right, sums[i], mbarriers=[done])
+    mbarrier.wait(done, 0, deps=[right])
+    for i in gl.static_range(2):
+        download(c + i * 64 * 256, sums[i])
+
+
+def test_products_of_64_rows_that_fit_only_side_by_side():
+    a, b, c = small((128, 32), "float16"), small((32, 256), "float16"), small((128, 256), "float32")
+    want = c + product(a, b)
+    multiply_twice[(1,)](a, b, c)
+    assert_equal(c, want)
+
+
+@gluon.jit
 def under_predicates(a, b, c, use, run, second):
     left, right = stage(a, 128, 32, gl.NVMMASharedLayout(32, 16)), stage(b, 32, 16, gl.NVMMASharedLayout(32, 16))
     acc, first, other = operand(c, 128, 16, TensorMemoryLayout((128, 16), 1), False), new_barrier(), new_barrier()

@@ -36,7 +36,8 @@ STORE_WAIT, FENCE = "cp.async.bulk.wait_group.read 0;", "fence.proxy.async;"
 COPY = "mad.wide.u32 %d1, %t, 4, %a0; cp.async.ca.shared.global [%own], [%d1], 4; cp.async.commit_group;"
 FILL = f"mad.lo.u32 %r8, %t, 16, %smem; st.shared.v4.b32 [%r8], {{0, 0, 0, 0}}; {FENCE} {SYNC}"
 DESCRIPTOR = "shr.u32 %r7, %smem, 4; cvt.u64.u32 %d2, %r7; or.b64 %d2, %d2, 0xC000001000000000;"
-WGMMA = f"""{DESCRIPTOR} wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{%r1, %r2, %r3, %r4}}, %d2, %d2, 0, 1, 1, 0, 0;
+WGMMA = f"""{DESCRIPTOR}
+    wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{%r1, %r2, %r3, %r4}}, %d2, %d2, 0, 1, 1, 0, 0;
     wgmma.commit_group.sync.aligned;"""
 WGMMA_WAIT = "wgmma.wait_group.sync.aligned 0;"
 ALLOCATE = f"""setp.eq.u32 %p8, %warp, 0; @%p8 tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [smem+3000], 32;

@@ -69,7 +69,7 @@ def cases():
             yield pytest.param(text, words.split(", "), target or "sm_90", id=f"{path.stem}-{name}")
 
 
-@pytest.mark.parametrize("text, words, target", cases())
+@pytest.mark.parametrize("text, words, target", list(cases()))
 def test_mistake_is_explained_at_its_line(tmp_path, capfd, text, words, target):
     top, _, body = text.rpartition("--\n")
     source = PRELUDE.format(top=top, body=textwrap.indent(body, "    "))

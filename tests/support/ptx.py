@@ -37,7 +37,8 @@ def store(register, array=0, kind="b32"):
 
 
 def wait(barrier, parity):
-    return f"{{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [{barrier}], {parity}; @!done bra again; }}"
+    attempt = f"mbarrier.try_wait.parity.shared.b64 done, [{barrier}], {parity};"
+    return f"{{ .reg .pred done; again: {attempt} @!done bra again; }}"
 
 
 def elementwise(text, result, *operands, on=None):

@@ -19,6 +19,17 @@ def some(names, *quick):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
+def on(target, *values, quick=False):
+    """Parameters of a test that runs on `target`."""
+    marks = [pytest.mark.target(target), *([] if quick else [pytest.mark.slow])]
+    return pytest.param(*values, marks=marks, id="-".join(map(str, (target, *values))))
+
+
+def pretend_multiprocessors(monkeypatch, count):
+    """Makes persistent kernels take several tiles of a small problem."""
+    monkeypatch.setattr(type(gluon.device_of()), "multiprocessors", property(lambda _: count), raising=False)
+
+
 def random(dtype, shape=256, seed=0):
     """Integers over their whole range, and floats of moderate size."""
     rng = np.random.default_rng(seed)

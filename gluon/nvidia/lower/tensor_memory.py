@@ -11,7 +11,7 @@ from gluon.ir.nodes import Op
 from gluon.nvidia import ops as nv
 from gluon.nvidia.asm import Asm, braces
 from gluon.nvidia.emitter import NvidiaEmitter, Reservation, nvidia_lowers
-from gluon.nvidia.tensor_memory import COLUMNS, WORD, TensorMemoryType, stage_stride
+from gluon.nvidia.tensor_memory import COLUMNS, FIRST_LANE, LANE, WORD, TensorMemoryType, stage_stride
 from gluon.nvidia.tmem_plan import Moves, plan_moves
 from gluon.nvidia.warps import GROUP, REGISTER_FILE
 from gluon.passes.hazards import EXTENT
@@ -63,7 +63,8 @@ def _free(e: NvidiaEmitter, op: Op) -> None:
 
 @nvidia_lowers(nv.tmem_alloc)
 def _allocate(e: NvidiaEmitter, op: Op, value: None) -> Tile:
-    return [e.add(e.tensor_memory.base, (op.tags or {})[EXTENT][0])]
+    tags = op.tags or {}
+    return [e.add(e.tensor_memory.base, tags[FIRST_LANE] * LANE // WORD + tags[EXTENT][0])]
 
 
 @nvidia_lowers(nv.tmem_subslice)

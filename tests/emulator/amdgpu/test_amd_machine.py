@@ -39,7 +39,7 @@ def test_lanes_leave_a_long_loop_apart_and_meet_again(schedule, target, size):
 
 def test_switch_calls_tables_and_private_arrays(schedule):
     after = """
-    @table = internal addrspace(4) constant [2 x { i8, i32 }] [{ i8, i32 } { i8 1, i32 20 }, { i8, i32 } { i8 2, i32 30 }]
+    @table = internal addrspace(4) constant [2 x { i8, i32 }] [{i8, i32} {i8 1, i32 20}, {i8, i32} {i8 2, i32 30}]
     define internal fastcc noundef i32 @"pick it"(i32 noundef range(i32 0, 4) %0) {
       switch i32 %0, label %5 [
         i32 0, label %2

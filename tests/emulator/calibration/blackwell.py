@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from support.triton_emulated import Device, Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell as bw
 from triton.experimental.gluon.language.nvidia.blackwell import float2
+
+from support.triton_emulated import Device, Tensor
 
 rng = np.random.default_rng(6)
 

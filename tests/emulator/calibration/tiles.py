@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import triton
 import triton.language as tl
-from support.triton_emulated import Device, Tensor
 from triton.language.extra import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gluon_runtime.errors import KernelFault
+from support.triton_emulated import Device, Tensor
 
 rng = np.random.default_rng(3)
 

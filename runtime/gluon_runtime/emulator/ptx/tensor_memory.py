@@ -34,7 +34,7 @@ class Tile:
         words = columns * LANES + lanes
         self.cells, inverse = np.unique(words // _CELL_LANES, return_inverse=True)
         self.order = inverse.reshape(words.shape) * _CELL_LANES + words % _CELL_LANES
-        self.inverse = self.order.ravel().argsort()
+        self.inverse = np.unique(self.order, return_index=True)[1]  # both halves of a warp may hold one word
         self.lanes, self.columns = int(lanes.max()) + 1, int(columns.max()) + 1
 
     def pieces(self, words: np.ndarray) -> np.ndarray:

@@ -1,0 +1,73 @@
+"""Every speed target as a ratio from one run, and the plot in the README.
+
+    python benchmarks/targets.py [--plot docs/speed.svg]
+
+Needs a Hopper GPU and the `bench` extra. It takes a few minutes, and fails if a result is wrong.
+"""
+
+import argparse
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+import bandwidth
+import launch
+import plot
+import torch
+import versus_triton
+from harness import Row, by_group, print_rows, require_gpu
+
+import attention
+import matmul
+
+
+class Target(NamedTuple):
+    mean: float = 0
+    least: float = 0
+
+
+TARGETS = {
+    "Matmul": Target(1.00, 0.93),
+    "Matmul in fp8": Target(least=0.95),
+    "Attention forward": Target(1.00, 0.90),
+    "Attention backward": Target(0.90),
+    "Vector add": Target(least=0.97),
+    "Matmul split by the compiler": Target(least=0.90),
+    "Kernels from identical source": Target(1.02, 0.97),
+    "Launch": Target(least=2),
+    "Cold compile": Target(1.3),
+    "Start-up": Target(least=2),
+}
+
+
+def print_verdicts(groups: dict[str, list[Row]]) -> None:
+    print(f"\n{'':32}{'mean':>7}{'target':>8}{'least':>8}{'target':>8}{'noise':>8}")
+    for name, target in TARGETS.items():
+        ratios = [row.ratio for row in groups[name]]
+        found = statistics.geometric_mean(ratios), min(ratios)
+        columns = "".join(f"{value:8.3f}{f'{goal:.2f}' if goal else '':>8}" for value, goal in zip(found, target))
+        noises = [row.noise for row in groups[name] if row.noise is not None]
+        verdict = "met" if all(value >= goal for value, goal in zip(found, target)) else "MISSED"
+        print(f"{name:31}{columns}{f'{max(noises):.1%}' if noises else '':>8}  {verdict}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--plot", type=Path, default=Path(__file__).parent.parent / "docs" / "speed.svg")
+    path = parser.parse_args().plot
+    require_gpu()
+    card = torch.cuda.get_device_name()
+    print(f"{card}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
+    rows = []
+    for benchmark in versus_triton, launch, matmul, attention, bandwidth:
+        print_rows(found := list(benchmark.rows()))
+        rows += found
+        torch.cuda.empty_cache()
+    groups = by_group(rows)
+    print_verdicts(groups)
+    path.write_text(plot.draw({name: groups[name] for name in TARGETS}, card), encoding="utf-8")
+    print(f"\nThe plot is in {path}")
+
+
+if __name__ == "__main__":
+    main()
