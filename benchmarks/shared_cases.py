@@ -94,6 +94,10 @@ class DeviceArrays:
         return self.xp.arange(n, device="cuda")
 
 
+def _block(n):
+    return 1 << (n - 1).bit_length()
+
+
 def _softmax(xp, x):
     weights = xp.exp(x - xp.amax(x, -1)[..., None])
     return weights / weights.sum(-1)[..., None]
@@ -105,9 +109,10 @@ def copy(k, a, dtype, ragged=0):
     return Launch(k.copy, (-(-n // 1024),), (x, out, n, 1024), lambda: (a.wide(out), a.wide(x)))
 
 
-def swiglu(k, a):
+def swiglu(k, a, skip=0):
     n = a.size(1 << 25, 4096)
-    gate, up, out = a.normal((n,), "bfloat16"), a.normal((n,), "bfloat16"), a.zeros((n,), "bfloat16")
+    gate, up = (a.normal((n + skip,), "bfloat16")[skip:] for _ in range(2))
+    out = a.zeros((n,), "bfloat16")
 
     def results():
         return a.wide(out), a.wide(gate) / (1 + a.xp.exp(-a.wide(gate))) * a.wide(up)
@@ -163,7 +168,7 @@ def transpose_shared(k, a):
 def softmax(k, a, dtype, n, vector, warps):
     m = a.size((1 << 25) // n, 2)
     x, out = a.normal((m, n), dtype), a.zeros((m, n), dtype)
-    args, tolerance = (x, out, n, n, vector), 1e-5 if dtype == "float32" else 1e-3
+    args, tolerance = (x, out, n, _block(n), vector), 1e-5 if dtype == "float32" else 1e-3
     return Launch(
         k.softmax, (m,), args, lambda: (a.wide(out), _softmax(a.xp, a.wide(x))), tolerance, {"num_warps": warps}
     )
@@ -176,8 +181,8 @@ def softmax_tiles(k, a):
     return Launch(k.softmax_tiles, (-(-m // 8),), args, lambda: (a.wide(out), _softmax(a.xp, a.wide(x))), 1e-5)
 
 
-def layer_norm(k, a):
-    m, n = a.size(8192, 2), 4096
+def layer_norm(k, a, n=4096):
+    m = a.size(8192, 2)
     x, weight, bias = a.normal((m, n), "float16"), a.normal((n,), "float16"), a.normal((n,), "float16")
     out = a.zeros((m, n), "float16")
 
@@ -185,7 +190,7 @@ def layer_norm(k, a):
         centered = a.wide(x) - a.wide(x).mean(-1)[:, None]
         return a.wide(out), centered / ((centered**2).mean(-1)[:, None] + 1e-5) ** 0.5 * a.wide(weight) + a.wide(bias)
 
-    return Launch(k.layer_norm, (m,), (x, weight, bias, out, n, n), results, 1e-3)
+    return Launch(k.layer_norm, (m,), (x, weight, bias, out, n, _block(n)), results, 1e-3)
 
 
 def prefix_sums(k, a):
@@ -298,6 +303,7 @@ CASES = {
     "copy fp32": partial(copy, dtype="float32"),
     "copy fp16, odd length": partial(copy, dtype="float16", ragged=3),
     "swiglu bf16": swiglu,
+    "swiglu bf16, misaligned": partial(swiglu, skip=1),
     "gelu fp16": gelu,
     "integer division": divide,
     "quantize to fp8": quantize,
@@ -307,8 +313,12 @@ CASES = {
     "transpose through a buffer": transpose_shared,
     "softmax fp32 1024": partial(softmax, dtype="float32", n=1024, vector=4, warps=4),
     "softmax fp16 8192": partial(softmax, dtype="float16", n=8192, vector=8, warps=8),
+    "softmax fp32 781": partial(softmax, dtype="float32", n=781, vector=4, warps=4),
+    "softmax fp16 1000": partial(softmax, dtype="float16", n=1000, vector=8, warps=4),
     "softmax in tiles": softmax_tiles,
     "layer norm": layer_norm,
+    "layer norm 3000": partial(layer_norm, n=3000),
+    "layer norm 4001": partial(layer_norm, n=4001),
     "prefix sums": prefix_sums,
     "recurrence": recurrence,
     "row sums": row_sums,

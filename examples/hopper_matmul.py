@@ -35,7 +35,6 @@ class Tiling(NamedTuple):
     cluster: int = 1
     precise: bool = False  # whether sums of fp8 products move to a true float32 accumulator after each step
     sweep: int = 16  # rows of tiles that walk along N together, so that their operands meet in L2
-    even: bool = False
 
     @property
     def stages(self):
@@ -189,11 +188,12 @@ def choose_tiling(m, n, itemsize, aligned, precise, multiprocessors):
     def time(tile):
         rows, columns = tile
         waves = gluon.cdiv(gluon.cdiv(m, rows) * gluon.cdiv(n, columns), multiprocessors)
-        return waves * max(rows * columns, 68 * (rows + columns))  # a step waits for the tensor cores or for L2
+        # A step waits for the tensor cores or for L2, where rows that straddle cache lines take twice the requests.
+        step = max(rows * columns, (68 if aligned else 136) * (rows + columns))
+        return waves * (step + (0 if precise else 20) * (rows + columns))  # moving operands costs power, so clock rate
 
     rows, columns = min(product((128, 64), (256, 192, 128, 64)), key=time)
-    # Rows that straddle cache lines cost L2 twice the requests, of which multicast saves a third.
-    shares = (precise or not aligned) and m > rows
+    shares = (precise or not aligned) and m > rows  # multicast saves a third of the requests
     return Tiling(rows, columns, 128 // itemsize, 2 if shares else 1, precise)
 
 
@@ -223,8 +223,6 @@ def launch(a, b, c, transposed=False, precise=False, tiling=None):
         TensorDescriptor.from_tensor(c, *c_block),
     )
     tiles = gluon.cdiv(m, tiling.m * tiling.cluster) * gluon.cdiv(n, tiling.n)
-    clusters = min(tiles, multiprocessors // tiling.cluster)
-    if tiling.even:
-        clusters = gluon.cdiv(tiles, gluon.cdiv(tiles, clusters))
-    grid = (clusters * tiling.cluster,)
+    waves = gluon.cdiv(tiles, multiprocessors // tiling.cluster)
+    grid = (gluon.cdiv(tiles, waves) * tiling.cluster,)  # no more than it takes: idle ones leave power to the rest
     return matmul_kernel[grid](*descriptors, tiling, transposed, cluster_size=tiling.cluster, launch_pdl=True)

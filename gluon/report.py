@@ -95,7 +95,8 @@ class Report:
         notes: dict[tuple[str, int], Counter[str]] = {}
         for key, wording in wordings.items():
             for entry in self[key]:
-                notes.setdefault((entry["file"], entry["line"]), Counter())[wording.format(**entry)] += 1
+                hope = f", or of {entry['hoped_bits']} where they prove aligned" if "hoped_bits" in entry else ""
+                notes.setdefault((entry["file"], entry["line"]), Counter())[wording.format(**entry) + hope] += 1
         return notes
 
 

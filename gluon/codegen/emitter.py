@@ -28,6 +28,7 @@ SHARED_BASE = Reg(SHARED, "@global_smem")
 class Emitter(Instructions, ABC):
     lowerings: ClassVar[Lowerings] = lowers
     cta_scope: ClassVar[str] = ""  # how LLVM spells the scope of an atomic within one CTA
+    tries_vectors: ClassVar[bool] = False  # whether it pays to test a vector's alignment, with `in_all_lanes`
 
     def __init__(self, unit: Unit, function: Function) -> None:
         super().__init__(unit.declarations)
@@ -180,6 +181,10 @@ class Emitter(Instructions, ABC):
     def reduce_lanes(self, kind: OpKind, value: Reg, lane_mask: int) -> Reg | None:
         """`kind` over the lanes that differ only in `lane_mask`, if there is a quicker way than shuffles."""
         return None
+
+    def in_all_lanes(self, condition: Reg) -> Reg:
+        """For a branch that is right either way, and quicker if the warp stays together."""
+        return condition
 
     def cta_in_cluster(self) -> Reg:
         return i32(0)

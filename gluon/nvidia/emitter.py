@@ -77,6 +77,7 @@ class Reservation(NamedTuple):
 class NvidiaEmitter(Emitter):
     lowerings = nvidia_lowers
     cta_scope = 'syncscope("block")'
+    tries_vectors = True
 
     def __init__(self, unit: Unit, function: Function, warps: WarpPlan | None = None) -> None:
         super().__init__(unit, function)
@@ -140,6 +141,9 @@ class NvidiaEmitter(Emitter):
     def shuffle_word(self, word: Reg, lane: Reg | None, flip: int) -> Reg:
         name = f"llvm.nvvm.shfl.sync.{'idx' if lane else 'bfly'}.i32"
         return self.call("i32", name, _ALL_LANES, word, lane or i32(flip), i32(31))
+
+    def in_all_lanes(self, condition: Reg) -> Reg:
+        return self.call("i1", "llvm.nvvm.vote.all.sync", _ALL_LANES, condition, pure=False)
 
     def reduce_lanes(self, kind: OpKind, value: Reg, lane_mask: int) -> Reg | None:
         if lane_mask != 31:

@@ -403,21 +403,3 @@ def analyze_axes(module: Module) -> dict[Value, AxisInfo]:
 def aligned_run(type: Any, info: AxisInfo, dim: int) -> int:
     """How many elements along `dim` one access can take."""
     return _axes(info, type)[dim].aligned
-
-
-def vector_width(type: Any, info: AxisInfo, mask: AxisInfo | None) -> int:
-    if not isinstance(type, TensorType):
-        return 1
-    linear = type.linear
-    registers = gf2.independent(linear["register"])
-    for dim, extent in enumerate(type.shape):
-        first = 1 << dim_shift(type.shape, dim)
-        if extent > 1 and registers[:1] == [first]:
-            most = min(aligned_run(type, info, dim), mask.constancy[dim] if mask else ANY)
-            bits = 0
-            while bits < len(registers) and 2 << bits <= most and registers[bits] == first << bits:
-                bits += 1
-            # A base that overlaps the run would put its elements in another order for some threads.
-            others = gf2.union((*registers[bits:], *linear["lane"], *linear["warp"], *linear["block"]))
-            return min(1 << bits, _low_bit(others // first))
-    return 1

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from gluon.ir.backend import Backend
 from gluon.ir.nodes import Module, Value
 from gluon.passes.allocation import SharedMemory, allocate_shared
-from gluon.passes.axis import AxisInfo, analyze_axes, vector_width
+from gluon.passes.axis import AxisInfo, analyze_axes
 from gluon.passes.barriers import insert_barriers
+from gluon.passes.vectors import hoped_width, vector_width
 
 
 @dataclass
@@ -21,7 +22,11 @@ class Plan:
 
         `ptr` may also hold integer offsets, which count elements.
         """
-        return vector_width(ptr.type, self.axis[ptr], self.axis[mask] if mask else None)
+        return vector_width(ptr, mask, self.axis)
+
+    def hoped_width(self, ptr: Value, mask: Value | None = None) -> int:
+        """The same, if at run time each vector proves aligned, with one value of `mask` at both its ends."""
+        return hoped_width(ptr, mask, self.axis)
 
 
 def plan_module(module: Module, backend: Backend) -> Plan:

@@ -9,6 +9,7 @@ import gluon
 import gluon.language as gl
 from gluon.language.nvidia.hopper import mbarrier, tma
 from gluon.nvidia.hopper import TensorDescriptor
+from support.tiles import random, some
 
 pytestmark = pytest.mark.target("sm_90")
 LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -94,3 +95,35 @@ def fetch(desc):
 def test_a_tma_copy_stands_behind_a_branch():
     desc = TensorDescriptor.from_tensor(np.zeros((64, 64), "float16"), [64, 64], gl.NVMMASharedLayout(128, 16))
     assert re.search(r"bra others;\s+cp\.async\.bulk\.tensor", fetch[(1,)](desc).asm["ptx"])
+
+
+@gluon.jit
+def copy_rows(x, out, first, n, stride, MASK: gl.constexpr):
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
+    rows = gl.arange(0, 8, gl.SliceLayout(1, layout))[:, None]
+    columns = gl.arange(0, 256, gl.SliceLayout(0, layout))[None, :]
+    if MASK == "below":
+        inside = (rows < 7) & (columns < n)
+    elif MASK == "above":
+        inside = columns + 3 >= first + 3
+    elif MASK == "between":
+        inside = (columns >= first) & (columns < n)
+    else:
+        inside = (columns - first).to(gl.uint32) < (n - first).to(gl.uint32)
+    tile = gl.load(x + rows * stride + columns, inside, 1)
+    gl.store(out + rows * stride + columns, tile, inside)
+    gl.store(out + (8 + rows) * stride + columns, tile)
+
+
+@pytest.mark.parametrize("dtype", some(["int8", "float16", "float32", "int64"], "float16"))
+@pytest.mark.parametrize("mask", ["below", "above", "between", "unsigned"])
+def test_vectors_that_prove_whole_only_at_run_time(dtype, mask):
+    for first, n, stride, skip in (8, 200, 264, 0), (9, 14, 264, 0), (3, 201, 257, 0), (24, 40, 264, 1):
+        x, out = random(dtype, 8 * stride + skip)[skip:].reshape(8, stride), np.zeros((16, stride), dtype)
+        compiled = copy_rows[(1,)](x, out, first, n, stride, mask)
+        rows, columns = np.ogrid[:8, :256]
+        inside = {"below": (rows < 7) & (columns < n), "above": columns >= first}.get(mask)
+        inside = (columns >= first) & (columns < n) if inside is None else inside
+        np.testing.assert_array_equal(out[:, :256], np.vstack([np.where(inside, x[:, :256], rest) for rest in (0, 1)]))
+        assert not out[:, 256:].any()
+        assert ("hoped_bits" in compiled.report()["accesses"][0]) == (mask in ("below", "above"))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from gluon.ir.nodes import Op, Value
 from gluon.ir.types import TensorType, element
 from gluon.layouts.access import VECTOR_BYTES
-from gluon.passes.axis import AxisInfo, vector_width
+from gluon.passes.axis import AxisInfo
+from gluon.passes.vectors import vector_width
 
 WIDTH = "glx.width"  # tags an access whose width is settled, since its new operands would no longer show it
 
@@ -27,4 +28,4 @@ def width_of(op: Op, axis: dict[Value, AxisInfo]) -> int:
     aligned = VECTOR_BYTES if isinstance(pointer.type, TensorType) else axis[pointer].divisibility[0]
     count = len(tile.type.layout.registers(tile.type.shape))
     most = max(min(aligned, VECTOR_BYTES) // itemsize, 1)
-    return min(vector_width(tile.type, axis[tile], axis[mask] if mask else None), most, count & -count)
+    return min(vector_width(tile, mask, axis), most, count & -count)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import reduce
+
 from gluon.codegen.emitter import Emitter
 from gluon.codegen.registry import lowers
 from gluon.codegen.values import TRUE, Tile, const, llvm_type
@@ -13,6 +16,7 @@ from gluon.layouts import gf2
 from gluon.layouts.access import VECTOR_BYTES
 
 UNUSED = "glx.unused"  # tags an atomic whose result nobody reads
+_MOST_ELEMENTS_TRIED = 64  # of a thread; beyond that, code for two widths costs more than it saves
 
 
 def access_width(e: Emitter, pointer: Value, mask: Value | None, most: int) -> int:
@@ -23,10 +27,33 @@ def access_width(e: Emitter, pointer: Value, mask: Value | None, most: int) -> i
     return min(e.plan.vector_width(pointer, mask), max(most, 1), count & -count)
 
 
-def _vector_starts(e: Emitter, op: Op, count: int, itemsize: int) -> range:
-    width = access_width(e, op["ptr"], op["mask"], VECTOR_BYTES // itemsize)
-    e.unit.note("accesses", op, op=op.kind.called, bits=8 * width * itemsize, count=count // width)
-    return range(0, count, width)
+def _in_vectors(e: Emitter, op: Op, pointers: Tile, masks: Tile, access: Callable[[int], Tile]) -> Tile:
+    """Runs `access` with the width of a vector.
+
+    A length or a stride that is no multiple of 16 proves nothing about alignment, though most vectors may be whole.
+    Then each thread looks, and takes the narrow way only if one of its own is not.
+    """
+    itemsize, count = element(op["ptr"].type).element_ty.itemsize, len(pointers)  # type: ignore[attr-defined]
+    sure = hoped = access_width(e, op["ptr"], op["mask"], VECTOR_BYTES // itemsize)
+    if e.tries_vectors and count <= _MOST_ELEMENTS_TRIED and not op.attrs.get("volatile"):
+        hoped = min(e.plan.hoped_width(op["ptr"], op["mask"]), VECTOR_BYTES // itemsize, count & -count)
+    widths = {"bits": 8 * sure * itemsize} | ({"hoped_bits": 8 * hoped * itemsize} if hoped > sure else {})
+    e.unit.note("accesses", op, op=op.kind.called, count=count // sure, **widths)
+    if hoped <= sure:
+        return access(sure)
+    starts = range(0, count, hoped)
+    checks = [e.compare("eq", masks[i], masks[i + hoped - 1]) for i in starts if masks[i] is not masks[i + hoped - 1]]
+    if e.plan.vector_width(op["ptr"]) < hoped:
+        addresses = (e.resize(e.bitcast(pointers[i], "i64"), "i32") for i in starts)
+        checks.append(e.compare("eq", e.and_(reduce(e.or_, addresses), hoped * itemsize - 1), 0))
+
+    def narrow() -> Tile:
+        words, word = access(sure), min(8 * hoped * itemsize, 32)
+        return words and e.pack(words, word)
+
+    # Both ways of a load write the same registers, so a warp that took both would wait for memory twice.
+    whole = e.in_all_lanes(e.all_of(*checks)) if op.kind is ops.load else e.all_of(*checks)
+    return e.choose(whole, lambda: access(hoped), narrow)
 
 
 @lowers(ops.addptr)
@@ -38,24 +65,28 @@ def _add_pointer(e: Emitter, op: Op, pointers: Tile, offsets: Tile) -> Tile:
 
 @lowers(ops.load)
 def _load(e: Emitter, op: Op, pointers: Tile, masks: Tile | None, others: Tile | None) -> Tile:
-    dtype = element(op.result.type)
-    starts = _vector_starts(e, op, len(pointers), dtype.itemsize)
+    dtype, masks = element(op.result.type), masks or [TRUE] * len(pointers)
     others = others or [const(f"i{8 * dtype.itemsize}", 0)] * len(pointers)
-    values = []
-    for i in starts:
-        words = e.load_global(op, pointers[i], masks[i] if masks else TRUE, e.pack(others[i : i + starts.step]))
-        values += e.unpack(words, llvm_type(dtype))
-    return values
+
+    def load(width: int) -> Tile:
+        words = []
+        for i in range(0, len(pointers), width):
+            words += e.load_global(op, pointers[i], masks[i], e.pack(others[i : i + width]))
+        return words
+
+    return e.unpack(_in_vectors(e, op, pointers, masks, load), llvm_type(dtype))
 
 
 @lowers(ops.store)
 def _store(e: Emitter, op: Op, pointers: Tile, values: Tile, masks: Tile | None) -> None:
-    starts = _vector_starts(e, op, len(pointers), element(op["value"].type).itemsize)
-    owner = e.owns(op["ptr"].type)
-    for i in starts:
-        e.store_global(
-            op, pointers[i], e.all_of(owner, masks[i] if masks else None), e.pack(values[i : i + starts.step])
-        )
+    owner, masks = e.owns(op["ptr"].type), masks or [TRUE] * len(pointers)
+
+    def store(width: int) -> Tile:
+        for i in range(0, len(pointers), width):
+            e.store_global(op, pointers[i], e.all_of(owner, masks[i]), e.pack(values[i : i + width]))
+        return []
+
+    _in_vectors(e, op, pointers, masks, store)
 
 
 def _is_wanted(op: Op) -> bool:

@@ -20,7 +20,6 @@ from gluon.layouts.conversion import plain
 from gluon.layouts.linear import LinearLayout, dim_mask, dim_shift
 
 _WARPS_READ_BY_ONE_THREAD = 4  # one vector load; beyond that, idle lanes share the work
-_CHAINS = 4  # independent chains within a thread, which cover the latency of the arithmetic
 
 
 def combine(e: Emitter, op: Op, first: Tile, second: Tile) -> Tile:
@@ -83,28 +82,13 @@ def _single_op(op: Op) -> OpKind | None:
     return first.kind if is_plain and first.kind.traits & Trait.COMMUTATIVE else None
 
 
-def _fold(e: Emitter, op: Op, items: list[Tile]) -> Tile:
-    """Keeps the order of the items."""
-    step = max(len(items) // _CHAINS, 1)
-    chains = []
-    for start in range(0, len(items), step):
-        total = items[start]
-        for item in items[start + 1 : start + step]:
-            total = combine(e, op, total, item)
-        chains.append(total)
-    while len(chains) > 1:
-        chains = [
-            combine(e, op, *chains[i : i + 2]) if i + 1 < len(chains) else chains[i] for i in range(0, len(chains), 2)
-        ]
-    return chains[0]
-
-
 def _within_warp(e: Emitter, op: Op, layout: LinearLayout, tiles: list[Held]) -> list[Held]:
     along = dim_mask(layout.shape, op.attrs["axis"])
-    rows: dict[int, list[Tile]] = {}
+    totals: dict[int, Tile] = {}
+    # One chain a row, in order. A tree has less latency, but made attention kernels 5 to 10% slower on an H100.
     for index, item in sorted(zipped(tiles).items()):
-        rows.setdefault(index & ~along, []).append(item)
-    totals = {index: _fold(e, op, items) for index, items in rows.items()}
+        row = index & ~along
+        totals[row] = combine(e, op, totals[row], item) if row in totals else item
     flips = [1 << bit for bit, base in enumerate(layout["lane"]) if base & along]
     kind = _single_op(op) if flips else None
     for index, total in totals.items():

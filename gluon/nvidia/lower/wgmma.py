@@ -28,7 +28,6 @@ from gluon.nvidia.wgmma_plan import PTX_TYPES, WgmmaPlan, plan_wgmma
 
 # The assembler moves nothing across this instruction, which only signals a performance counter.
 _KEEP_ORDER = "pmevent 0"
-_OVERLAPS = "glx.overlaps"  # tags a wait that follows arithmetic meant to run beside the product
 
 
 def make_asynchronous(module: Module) -> None:
@@ -36,7 +35,6 @@ def make_asynchronous(module: Module) -> None:
     blocks = [function.body for function in module.functions.values()]
     for block in blocks + [region for op in module.walk() for region in op.regions]:
         _add_waits(block)
-        _mark_overlaps(block)
 
 
 def _add_waits(block: Block) -> None:
@@ -54,27 +52,14 @@ def _add_waits(block: Block) -> None:
     block.ops = kept
 
 
-def _mark_overlaps(block: Block) -> None:
-    """Left alone, the assembler hoists a wait above the arithmetic that the author put before it."""
-    in_flight = has_work = False
-    for op in block.ops:
-        if op.kind is nv.warpgroup_mma:
-            in_flight, has_work = True, False
-        elif op.kind is nv.warpgroup_mma_wait:
-            if in_flight and has_work:
-                op.tags = {**(op.tags or {}), _OVERLAPS: True}
-            in_flight, has_work = op.attrs["pendings"] > 0, False
-        elif op.kind.pure and any(isinstance(value.type, TensorType) for value in op.operands):
-            has_work = True
-
-
 def descriptor_start(e: NvidiaEmitter, type: SharedType, view: Tile, offset: Reg | int = 0) -> Reg:
     """The address field. The mask drops the CTA's rank, which a shared address holds in a cluster."""
     base = e.lshr(e.and_(e.bitcast(SHARED_BASE, "i32"), 0x3FFFF), 4)
     address = view_address(e, type, view, offset)
     if address.const is not None or address.offset < 0:
         return e.add(base, e.lshr(address, 4))
-    return e.add(e.add(base, e.lshr(address.base, 4)), address.offset >> 4)
+    varying = e.binary("ashr", address.base, const("i32", 4))  # negative in `ring.index(i + 1)` where i is -1
+    return e.add(e.add(base, varying), address.offset >> 4)
 
 
 @dataclass
@@ -176,15 +161,15 @@ def _pass_through(e: NvidiaEmitter, tiles: list[Tile], *lines: str) -> list[Tile
     return [new if old is tile else e.unpack(new, tile[0].type) for tile, old, new in zip(tiles, words, results)]
 
 
-def _wait(e: NvidiaEmitter, tiles: list[Tile], pendings: int, overlaps: bool = False) -> list[Tile]:
-    return _pass_through(e, tiles, *[_KEEP_ORDER] * overlaps, f"wgmma.wait_group.sync.aligned {pendings}")
+def _wait(e: NvidiaEmitter, tiles: list[Tile], pendings: int) -> list[Tile]:
+    return _pass_through(e, tiles, f"wgmma.wait_group.sync.aligned {pendings}")
 
 
 @nvidia_lowers(nv.warpgroup_mma_wait)
 def _mma_wait(e: NvidiaEmitter, op: Op, deps: list[Tile]) -> list[Tile]:
     in_registers = [isinstance(value.type, TensorType) for value in op.operands]
     tiles = [tile for tile, held in zip(deps, in_registers) if held]
-    waited = iter(_wait(e, tiles, op.attrs["pendings"], _OVERLAPS in (op.tags or {})))
+    waited = iter(_wait(e, tiles, op.attrs["pendings"]))
     return [next(waited) if held else tile for tile, held in zip(deps, in_registers)]
 
 

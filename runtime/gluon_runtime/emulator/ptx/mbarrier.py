@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from gluon_runtime.emulator.core.clocks import COLUMN, THREADS, Unit, Warps, join
+from gluon_runtime.emulator.core.clocks import COLUMN, FOREVER, THREADS, Unit, Warps, join
 from gluon_runtime.emulator.core.registers import Lanes, Register, Vector
 from gluon_runtime.emulator.core.source import Origin, Side, plural
 from gluon_runtime.emulator.core.strand import Blocked, Strand, Wait
 from gluon_runtime.emulator.ptx.decoder import Decoder
-from gluon_runtime.emulator.ptx.machine import ASYNC_COPY, BULK_LOAD, Machine
+from gluon_runtime.emulator.ptx.machine import ASYNC_COPY, BULK_LOAD, TENSOR_CORE, Machine
 from gluon_runtime.emulator.ptx.opcodes import ORDERING, SHARED, Opcode, instruction
 
 _ROLE = ("barrier",)
@@ -152,10 +152,11 @@ def find(machine: Machine, warps: Warps, address: int) -> tuple[MBarrier, np.nda
     return barrier, known
 
 
-def _overwrite(machine: Machine, warp: int, address: int) -> tuple[int, int]:
+def _overwrite(machine: Machine, warp: int, address: int, excused: Unit | None = None) -> tuple[int, int]:
     place, owner = machine.shared.span(warp, address, 8, 8, _ROLE)
     access = machine.clocks.by_unit(machine.origin, THREADS, [warp], machine.clocks.column(THREADS, warp))
     if machine.checks:
+        access.clock[::2][[unit is excused for unit, _ in machine.clocks.actors]] = FOREVER
         machine.shared.check_write(np.array([place // 8]), 8, access, owner)
     assert isinstance(access.stamps, int)
     return place, access.stamps
@@ -176,7 +177,8 @@ def _initialize(decoder: Decoder, op: Opcode, args: list[str]) -> None:
 @instruction("mbarrier.inval", _COMMON)
 def _invalidate(decoder: Decoder, op: Opcode, args: list[str]) -> None:
     def run(machine: Machine, warp: int, address: int) -> None:
-        machine.mbarriers.pop(_overwrite(machine, warp, address)[0], None)
+        # Triton's pipelines do this before their last commits arrive, which harms only a later use of the bytes.
+        machine.mbarriers.pop(_overwrite(machine, warp, address, excused=TENSOR_CORE)[0], None)
 
     decoder.stores_shared(8)
     decoder.for_each_thread(run, decoder.place(args[0]))
