@@ -14,6 +14,7 @@ from typing import Any
 
 import ml_dtypes
 from code_harness import EXAMPLES, HERE, Code, Launch, array, example, main
+from loops import find_loops
 
 import gluon.language as gl
 from gluon.amd.targets import TARGETS
@@ -52,7 +53,7 @@ def matrix_cases(target: str, wave: int, fp8: Any) -> Iterator[tuple[str, Launch
     if TARGETS[target].native_fp8:
         x, narrow = array(fp8, 16), gl.mma_layout_for([128, 128], gl.int8, target)
         yield "plain fp8 matmul", own("plain_matmul", x, x, single, SIZE, SIZE, narrow, 16 if wave == 64 else 8, wave)
-    if widths := TARGETS[target].copy_bytes:
+    if (widths := TARGETS[target].copy_bytes) and target != "gfx90a":  # Triton has no direct copies there
         yield "ring matmul", own("ring_matmul", half, half, single, SIZE, SIZE, layout, widths[0] // 2, wave)
     if target == "gfx1250":
         yield "TDM matmul", own("tdm_matmul", half, half, single, SIZE, SIZE, SIZE, layout)
@@ -79,26 +80,30 @@ def cases(target: str) -> list[tuple[str, Launch]]:
 # Reading assembly
 
 
+def instructions(assembly: str) -> tuple[list[str], list[list[int]]]:
+    """The opcodes, and the places that can follow each."""
+    code, labels = [], {}
+    for line in assembly.partition(".Lfunc_end")[0].splitlines():
+        if label := re.match(r"(\.LBB\w+):", line):
+            labels[label[1]] = len(code)
+        elif found := re.match(r"\s+([a-z]\w+) *(\.LBB\w+)?", line):
+            code.append(found.groups())
+    stops = {at for at, (opcode, _) in enumerate(code) if opcode in ("s_branch", "s_endpgm")} | {len(code) - 1}
+    after = [([labels[to]] if to else []) + [at + 1] * (at not in stops) for at, (_, to) in enumerate(code)]
+    return [opcode for opcode, _ in code], after
+
+
 def main_loop(assembly: str) -> list[str]:
-    """The opcodes of the outermost loop with the most matrix instructions, or of all the code if there is no loop.
+    """The opcodes of the loop with the most matrix instructions, or of all the code if no loop touches memory.
 
     Of several such loops the shortest counts, since the others handle the edges.
     """
-    loops: dict[str, list[str]] = {}
-    everything, loop = [], None
-    for line in assembly.partition(".Lfunc_end")[0].splitlines():
-        if start := re.match(r"\.L(BB\w+):|; %bb\.(\d+):", line):
-            block, loop = start[1], None
-        if found := re.search(r"; +(?:in Loop: Header=(\w+) Depth=1|Parent Loop (\w+) Depth=1|=>This .*Header)", line):
-            loop = found[1] or found[2] or block
-        if opcode := re.match(r"\s+([a-z]\w+)", line):
-            everything.append(opcode[1])
-            if loop:
-                loops.setdefault(loop, []).append(opcode[1])
-    if any(map(matrix_instructions, loops.values())):
-        return min(loops.values(), key=lambda code: (-matrix_instructions(code).total(), len(code)))
-    longest = max(loops.values(), key=len, default=[])
-    return longest if any(map(_ACCESS.match, longest)) else everything
+    opcodes, successors = instructions(assembly)
+    loops = [[opcodes[at] for at in sorted(loop)] for loop in find_loops(successors)]
+    if any(map(matrix_instructions, loops)):
+        return min(loops, key=lambda code: (-matrix_instructions(code).total(), len(code)))
+    longest = max(loops, key=len, default=[])
+    return longest if any(map(_ACCESS.match, longest)) else opcodes
 
 
 def matrix_instructions(opcodes: list[str]) -> Counter[str]:
@@ -111,7 +116,8 @@ def read(asm: Mapping[str, str]) -> Code:
     loop, accesses = main_loop(assembly), Counter()
     for opcode in loop:
         if found := _ACCESS.match(opcode):
-            accesses[f"global {found[1]}s" if found[1] else "LDS reads" if found[2][0] in "rl" else "LDS writes"] += 1
+            kind = f"global {found[1]}s" if found[1] else "LDS reads" if found[2][0] in "rl" else "LDS writes"
+            accesses[kind] += 2 if _SPLIT.match(opcode) else 1
     return Code(assembly, registers, scratch, len(loop), matrix_instructions(loop), accesses)
 
 

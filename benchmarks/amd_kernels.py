@@ -93,20 +93,21 @@ def column_sums(x, out, rows, n, WAVE: gl.constexpr):
 @gluon.jit
 def plain_matmul(a, b, c, n, k, MMA: gl.constexpr, K_WIDTH: gl.constexpr, WAVE: gl.constexpr):
     """Tensors of pointers and `convert_layout`, with no pipeline. B lies as [N, K]."""
-    top, left = gl.program_id(0) * 128, gl.program_id(1) * 128
+    TILE: gl.constexpr = 2 * WAVE  # more would not fit the registers of four waves
+    top, left = gl.program_id(0) * TILE, gl.program_id(1) * TILE
     per_thread: gl.constexpr = 128 // a.dtype.element_ty.primitive_bitwidth
     depth: gl.constexpr = 8 * per_thread
-    rows, columns = indices(128, depth, plane(per_thread, 8, WAVE))
+    rows, columns = indices(TILE, depth, plane(per_thread, 8, WAVE))
     a += (top + rows) * k + columns
     b += (left + rows) * k + columns
-    acc = gl.zeros([128, 128], c.dtype.element_ty, MMA)
+    acc = gl.zeros([TILE, TILE], c.dtype.element_ty, MMA)
     for _ in range(0, k, depth):
         x = gl.convert_layout(gl.load(a), gl.DotOperandLayout(0, MMA, K_WIDTH))
         y = gl.convert_layout(gl.load(b).permute(1, 0), gl.DotOperandLayout(1, MMA, K_WIDTH))
         acc = product_for(MMA, WAVE)(x, y, acc)
         a += depth
         b += depth
-    rows, columns = indices(128, 128, MMA)
+    rows, columns = indices(TILE, TILE, MMA)
     gl.store(c + (top + rows) * n + left + columns, acc)
 
 

@@ -61,6 +61,10 @@ def example_cases() -> Iterator[tuple[str, Launch]]:
         yield name, example("blackwell_attention", "attention_kernel", q, q, q, q, None, causal, 0.1)
 
 
+def cases(target: str) -> list[tuple[str, Launch]]:
+    return [*source_cases(), *example_cases()]
+
+
 def shapes(ptx: str) -> Counter[str]:
     """The tcgen05 instructions that move or multiply data, by their kind and shape."""
     moves = re.findall(r"tcgen05\.(ld|st|cp)\.\S*?(\d+x\d+b(?:x2)?(?:\.x\d+)?)", ptx)
@@ -75,4 +79,4 @@ def read(asm: Mapping[str, Any]) -> Code:
 
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, ["sm_100"], SOURCES, lambda _: [*source_cases(), *example_cases()], read))
+    sys.exit(main(__doc__, ["sm_100"], SOURCES, cases, read))

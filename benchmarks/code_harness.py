@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,6 +42,10 @@ class Code:
     instructions: int  # in the main loop
     matrix: Counter[str]
     accesses: Counter[str] = field(default_factory=Counter)  # both move the same bytes, so fewer means wider
+
+
+Cases = Callable[[str], Iterable[tuple[str, Launch]]]  # of a target
+Reader = Callable[[Any], Code]  # of `compiled.asm`
 
 
 def array(dtype: Any, *shape: int) -> np.ndarray:
@@ -107,7 +112,7 @@ class Peer:
         if isinstance(value, tuple):
             return tuple(map(self.translated, value))
         if is_dataclass(value):
-            return type(value)(*map(self.translated, vars(value).values()))
+            return type(value)(*(self.names["constexpr"](self.translated(part)) for part in vars(value).values()))
         return value
 
     def compile(self, launch: Launch, ttgir: str) -> Any:
@@ -131,7 +136,7 @@ def faults(ours: Code, theirs: Code) -> list[str]:
     return [fault for fault, holds in checks.items() if not holds]
 
 
-def compare(name: str, launch: Launch, peer: Peer, read: Callable[[Any], Code], dump: Path | None) -> tuple[Code, Code]:
+def compare(name: str, launch: Launch, peer: Peer, read: Reader, dump: Path | None) -> tuple[Code, Code]:
     compiled = getattr(importlib.import_module(launch.module), launch.kernel).warmup(*launch.args, **launch.options)
     ours, theirs = read(compiled.asm), read(peer.compile(launch, compiled.asm["ttgir"]).asm)
     for compiler, code in (("gluon", ours), ("triton", theirs)) if dump else ():
@@ -139,6 +144,16 @@ def compare(name: str, launch: Launch, peer: Peer, read: Callable[[Any], Code], 
     columns = (f"{getattr(ours, x):5} /{getattr(theirs, x):5}" for x in ("registers", "instructions", "scratch"))
     print(f"{name:44}{'   '.join(columns)}   {'; '.join(faults(ours, theirs))}".rstrip(), flush=True)
     return ours, theirs
+
+
+def compare_all(
+    target: str, sources: Sequence[Path], cases: Cases, read: Reader, args: argparse.Namespace
+) -> list[tuple[Code, Code]]:
+    sys.path.append(str(EXAMPLES))
+    with tempfile.TemporaryDirectory() as folder, gluon.device(f"emu:{target}"):
+        peer = Peer(Path(folder), sources)
+        chosen = [case for case in cases(target) if any(word in case[0] for word in args.words or [""])]
+        return [compare(f"{target:9}{name}", launch, peer, read, args.dump) for name, launch in chosen]
 
 
 def summarize(results: list[tuple[Code, Code]]) -> int:
@@ -152,24 +167,15 @@ def summarize(results: list[tuple[Code, Code]]) -> int:
     return int(bool(failed))
 
 
-def main(
-    about: str,
-    targets: Iterable[str],
-    sources: Sequence[Path],
-    cases: Callable[[str], Iterable[tuple[str, Launch]]],
-    read: Callable[[Any], Code],
-) -> int:
+def main(about: str, targets: Iterable[str], sources: Sequence[Path], cases: Cases, read: Reader) -> int:
     parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", metavar="WORD", help="only the cases whose name has one of these")
     parser.add_argument("--targets", default=",".join(targets))
     parser.add_argument("--dump", type=Path, metavar="FOLDER", help="an existing folder for the assembly of both")
     args, results = parser.parse_args(), []
-    sys.path.append(str(EXAMPLES))
-    print(f"{'ours / Triton':44}{'registers':>12}{'main loop':>15}{'scratch':>15}")
-    with tempfile.TemporaryDirectory() as folder:
-        peer = Peer(Path(folder), sources)
-        for target in args.targets.split(","):
-            with gluon.device(f"emu:{target}"):
-                chosen = [case for case in cases(target) if any(word in case[0] for word in args.words or [""])]
-                results += [compare(f"{target:9}{name}", launch, peer, read, args.dump) for name, launch in chosen]
+    print(f"{'ours / Triton':44}{'registers':>12}{'main loop':>15}{'scratch':>15}", flush=True)
+    for target in args.targets.split(","):
+        # Triton aborts on fp8 conversions once it has compiled them for another target.
+        with ProcessPoolExecutor(1) as worker:
+            results += worker.submit(compare_all, target, sources, cases, read, args).result()
     return summarize(results)

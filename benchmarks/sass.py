@@ -3,8 +3,9 @@
 import re
 import subprocess
 import tempfile
-from collections import defaultdict
 from pathlib import Path
+
+from loops import find_loops
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(.*?) *;")
 
@@ -42,33 +43,8 @@ def _successors(code: list[str]) -> list[list[int]]:
     return [after + orphans * bool(re.search(r"\bBRXU?\b", text)) for after, text in zip(found, code)]
 
 
-def loops(code: list[str]) -> list[set[int]]:
-    """The instructions of each loop. The assembler moves retries out of line, so a loop need not be contiguous."""
-    successors, predecessors = _successors(code), defaultdict(list)
-    for at, after in enumerate(successors):
-        for target in after:
-            predecessors[target].append(at)
-    latches, seen, path, stack = defaultdict(list), {0}, {0}, [(0, iter(successors[0]))]
-    while stack:
-        at, rest = stack[-1]
-        if (target := next(rest, None)) is None:
-            path.remove(stack.pop()[0])
-        elif target in path:
-            latches[target].append(at)
-        elif target not in seen:
-            seen.add(target), path.add(target), stack.append((target, iter(successors[target])))
-    found = []
-    for header, waiting in latches.items():
-        found.append(body := {header})
-        while waiting:
-            if (at := waiting.pop()) not in body:
-                body.add(at)
-                waiting += predecessors[at]
-    return found
-
-
 def innermost(code: list[str], pattern: str) -> list[set[int]]:
     """The loops that have an instruction like `pattern`, and no inner loop that has one."""
     marked = {at for at, text in enumerate(code) if re.search(pattern, text)}
-    chosen = [loop for loop in loops(code) if loop & marked]
+    chosen = [loop for loop in find_loops(_successors(code)) if loop & marked]
     return [loop for loop in chosen if not any(other < loop for other in chosen)]

@@ -34,7 +34,7 @@ def step(state, q, sources, buffers, sizes, start, scale, K: gl.constexpr, V: gl
     k_shared.store(k_next)
     v_shared.store(v_next)
     k_next = fetch(k + after * k_strides[1], k_strides, size, keys - start - N, K)
-    scores = multiply(q, k_shared.load(K.fed), gl.zeros([q.shape[0], N], gl.float32, K.fed.parent))
+    scores = multiply(q, k_shared.load(K.fed), gl.full([q.shape[0], N], 0, gl.float32, K.fed.parent))
     if MASKED:
         columns = gl.arange(0, N, gl.SliceLayout(0, K.fed.parent))
         scores = gl.where(columns[None, :] < (limits - start)[:, None], scores, -math.inf)
@@ -75,7 +75,7 @@ def attention_kernel(
     if CAUSAL:
         seen_by_all, seen_by_any, limits = min(row + 1, keys), min(row + M, keys), gl.minimum(rows + 1, keys)
     sizes, whole = (seen_by_any, SIZE, limits), seen_by_all // N * N
-    total = gl.zeros([M], gl.float32, rows.type.layout)
+    total = gl.zeros_like(rows, dtype=gl.float32)
     k_next, v_next = fetch(k, sources[2], SIZE, keys, K), fetch(v, sources[3], keys, SIZE, V)
     state = total - math.inf, total, gl.zeros(shape, gl.float32, layout), k_next, v_next
     for start in range(0, whole, N):

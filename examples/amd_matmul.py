@@ -145,12 +145,13 @@ def matmul_kernel(
     a += row.to(gl.int64) * a_strides[0]
     b += column.to(gl.int64) * b_strides[1]
     c += row.to(gl.int64) * c_strides[0] + column.to(gl.int64) * c_strides[1]
-    acc = gl.zeros(shape, gl.float32, A.fed.parent)
+    layout: gl.constexpr = A.fed.parent
+    acc = gl.zeros(shape, gl.float32, layout)
     if DIRECT:
         acc = straight_to_lds(acc, a, b, a_strides, b_strides, m - row, n - column, k, A, B)
     else:
         acc = through_registers(acc, a, b, a_strides, b_strides, m - row, n - column, k, A, B)
-    offsets, inside = block(c_strides, m - row, n - column, shape, A.fed.parent)
+    offsets, inside = block(c_strides, m - row, n - column, shape, layout)
     cdna3.buffer_store(acc.to(c.dtype.element_ty), c, offsets, inside)
 
 

@@ -1,4 +1,4 @@
-"""Conversions to and from fp8 that the chip has instructions for."""
+"""Conversions of narrow floats that take less on these chips than the portable ones."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gluon.codegen.lower import floats
 from gluon.codegen.values import FALSE, TRUE, Reg, Tile, const, encoded, i32, llvm_type, mangled
-from gluon.core.dtypes import DType, float8e5, float16, float32, float64
+from gluon.core.dtypes import DType, bfloat16, float8e5, float16, float32, float64
 
 if TYPE_CHECKING:
     from gluon.amd.emitter import AmdEmitter
@@ -44,12 +44,23 @@ def _narrow(e: AmdEmitter, values: Tile, name: str, largest: float) -> Tile:
     return e.unpack(words, "i8")
 
 
+def _round_to_bfloat(e: AmdEmitter, value: Reg) -> Reg:
+    """LLVM's own expansion keeps a NaN's payload, for one more register an element."""
+    bits = e.bitcast(value, "i32")
+    rounded = e.lshr(e.add(e.add(bits, e.and_(e.lshr(bits, 16), 1)), 0x7FFF), 16)
+    return e.bitcast(
+        e.select(e.fcompare("ord", value, value), e.resize(rounded, "i16"), const("i16", 0x7FFF)), "bfloat"
+    )
+
+
 def convert(e: AmdEmitter, values: Tile, source: DType, to: DType, rounding: str) -> Tile | None:
     if source is float8e5 and to is float16:  # it is the upper half of one
         return [e.bitcast(e.shl(e.resize(byte, "i16"), 8), "half") for byte in values]
     if (name := e.target.fp8_name(source)) and not to.is_fp8() and to is not float64:
         first = to if "scaled_convert" in e.target.features else float32
         return floats.convert(e, _widen(e, values, name, llvm_type(first))[: len(values)], first, to)
+    if (source, to, rounding) == (float32, bfloat16, "rtne") and "bf16_convert" not in e.target.features:
+        return [_round_to_bfloat(e, value) for value in values]
     if source is float32 and rounding == "rtne" and (name := e.target.fp8_name(to)):
         return _narrow(e, values, name, _LARGEST[to.name])[: len(values)]
     return None

@@ -26,11 +26,11 @@ class AmdTarget(Target):
 _EVERY = frozenset({"amd", "fp8", "fp8_fnuz"})  # fp8 converts in software where it must
 _CDNA2 = _EVERY | {"mfma", "async_copy", "buffer_to_lds", "f32x2"}
 _CDNA3 = _CDNA2 | {"streaming_cache"}
-_CDNA4 = _CDNA3 | {"mfma_scaled", "scaled_convert", "lds_transpose", "permlane_swap", "bf16_atomics"}
+_CDNA4 = _CDNA3 | {"mfma_scaled", "scaled_convert", "lds_transpose", "permlane_swap", "bf16_atomics", "bf16_convert"}
 _RDNA3 = _EVERY | {"wmma", "rdna_buffers"}
 _GFX12 = _EVERY | {"wmma", "architected_sgprs", "bf16_atomics"}
 _RDNA4 = _GFX12 | _RDNA3
-_GFX1250 = _GFX12 | {"wmma_scaled", "async_copy", "descriptors", "tdm", "lds_transpose", "f32x2"}
+_GFX1250 = _GFX12 | {"wmma_scaled", "async_copy", "descriptors", "tdm", "lds_transpose", "f32x2", "bf16_convert"}
 _ELSEWHERE = {
     "mfma": "a CDNA chip (gfx90a, gfx942 or gfx950)",
     "mfma_scaled": "gfx950",
