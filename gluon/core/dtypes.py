@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import Any, ClassVar
 
 from gluon.core.errors import CompilationError
@@ -26,6 +27,9 @@ _SCALARS = {
 
 class DType:
     """The type of one element."""
+
+    SIGNEDNESS = Enum("SIGNEDNESS", ["SIGNED", "UNSIGNED"], start=0)
+    KIND = Enum("KIND", ["BOOLEAN", "INTEGRAL", "FLOATING"], start=0)
 
     _made: ClassVar[dict[Any, Any]] = {}
     name: str
@@ -62,6 +66,13 @@ class DType:
     @property
     def int_bitwidth(self) -> int:
         return self.primitive_bitwidth
+
+    @property
+    def int_signedness(self) -> Enum:
+        return self.SIGNEDNESS["UNSIGNED" if self.is_int_unsigned() else "SIGNED"]
+
+    def kind(self) -> Enum:
+        return self.KIND["BOOLEAN" if self.is_bool() else "FLOATING" if self.is_floating() else "INTEGRAL"]
 
     @property
     def scalar(self) -> DType:

@@ -86,5 +86,6 @@ def describe_matrix(
             return MatrixDescriptor(False, row_bytes, leading, stride, tuple(mn), tuple(k), padding)
     raise CompilationError(
         f"the tensor cores cannot read {name}, a {type}, in the shared layout {type.layout}",
-        "use an NVMMASharedLayout with a swizzle, such as NVMMASharedLayout.get_default_for(shape, dtype)",
+        "use an NVMMASharedLayout with a swizzle, such as NVMMASharedLayout.get_default_for(shape, dtype); a linear "
+        "layout with such a swizzle needs alignment=1024",
     )

@@ -24,7 +24,7 @@ class Box:
 
 def tile_spec(desc: DescriptorType) -> TileSpec:
     layout = desc.layout
-    if not isinstance(layout, layouts.NVMMASharedLayout) or layout.transposed:
+    if not isinstance(layout, layouts.NVMMASharedLayout) or layout.contiguous_dim != layout.rank - 1:
         raise CompilationError(f"a tensor descriptor needs an NVMMASharedLayout that is not transposed, not {layout}")
     ones = (1,) * (desc.rank - layout.rank)
     if ones + desc.tile_shape != desc.shape or layout.rank > desc.rank:

@@ -249,3 +249,21 @@ def test_printing(capfd):
     chatty[(1,)](-7, num_warps=1)
     out = capfd.readouterr().out
     assert "compiled for int32 1" in out and "square: -217" in out and "half: -3.5" in out
+
+
+@gluon.jit
+def borrow_stages(x, out, first):
+    flat: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    ring = gl.allocate_shared_memory(gl.int32, [3, 256], flat)
+    ring.index(first).reinterpret(shape=[512]).store(gl.load(x + gl.arange(0, 512, LINE)))
+    other: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    gl.store(out + gl.arange(0, 256, other), ring.index(first + 1).load(other))
+
+
+@pytest.mark.emulator
+def test_a_stage_is_reinterpreted_together_with_the_next():
+    x, out = np.arange(512, dtype="int32"), np.zeros(256, "int32")
+    borrow_stages[(1,)](x, out, 0)
+    np.testing.assert_array_equal(out, x[256:])
+    with pytest.raises(gluon.KernelFault, match="out-of-bounds"):
+        borrow_stages[(1,)](x, out, 2)

@@ -141,13 +141,6 @@ def _apart(pointer, k):
 
 
 @triton.jit
-def _early(v, k):
-    if k == 0:
-        return v
-    return -v
-
-
-@triton.jit
 def control(x, h, i, out, n):
     program = tl.program_id(0)
     tl.assume(n > 0)
@@ -156,7 +149,7 @@ def control(x, h, i, out, n):
     total, k = tl.zeros([256], tl.float32), 0
     while k < 4:
         scalar, other = _apart(x, k)
-        total += _early(tl.load(row(x, k), eviction_policy="evict_last"), k) * scalar + other
+        total += tl.load(row(x, k), eviction_policy="evict_last") * scalar + other
         k += 1
     for j in tl.range(n // 32, program, -2, disable_licm=True):
         total = total * 0.5 if j % 3 else total + tl.load(x + j, volatile=True)
@@ -329,7 +322,7 @@ def specialized(x, h, i, out, n):
 @triton.jit
 def descriptors_in_a_loop(x, h, i, out, n):
     total = tl.zeros([64, 64], tl.float32)
-    for k in tl.range(0, n, 64, num_stages=3):
+    for k in tl.range(0, n, 64, num_stages=1):
         source = tl.make_tensor_descriptor(h + k, [n - k, 64], [n, 1], [64, 64])
         total = tl.dot(source.load([0, 0]), source.load([32, 0]), total)
     tl.store(tile(out, 64, 64), total)

@@ -37,6 +37,9 @@ class Oracle:
     def compile(self, text, target):
         return self._ask("compile", text, target)
 
+    def stage(self, text, target, name):
+        return self._ask("stage", text, target, name)
+
     def generate(self, kernel, target, signature, constexprs=None, **options):
         return self._ask("generate", kernel, target, signature, constexprs or {}, options)
 
@@ -81,6 +84,12 @@ def compile(text, target):
     import triton
 
     return len(triton.compile(_file(text), target=_target(target)).kernel)
+
+
+def stage(text, target, name):
+    import triton
+
+    return triton.compile(_file(text), target=_target(target)).asm[name]
 
 
 def generate(kernel, target, signature, constexprs, options):

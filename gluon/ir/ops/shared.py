@@ -116,9 +116,8 @@ def memdesc_reinterpret(src: MemDescType, *, result: MemDescType, site: Site) ->
     """The result starts at the first element of `src`."""
     if type(src) is not type(result):
         raise CompilationError(f"cannot reinterpret a {src} as a {result}")
-    if isinstance(src, SharedType) and isinstance(result, SharedType):
-        if check_buffer(result, site).nbytes > src.nbytes:
-            raise CompilationError(f"the new view's size, {result.nbytes} bytes, exceeds the buffer's {src.nbytes}")
+    if isinstance(result, SharedType):
+        check_buffer(result, site)
     return result
 
 

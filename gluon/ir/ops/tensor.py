@@ -11,7 +11,7 @@ from gluon.ir.ops.spellings import (
 )
 from gluon.ir.syntax import Flag, Syntax
 from gluon.ir.types import Data, TensorType, Type, element, shape_of
-from gluon.layouts import infer
+from gluon.layouts import CoalescedLayout, infer
 
 
 @op("tt.make_range", called="arange", syntax="attr-dict : type(result)")
@@ -121,7 +121,7 @@ def convert_layout(src: TensorType, *, result: TensorType) -> Type:
 
 @op("gluon.set_auto_layout", syntax=FROM_SOURCE)
 def set_auto_layout(src: TensorType, *, result: TensorType) -> Type:
-    if src.layout.is_resolved or not result.layout.is_resolved:
+    if src.layout.is_resolved or not (result.layout.is_resolved or isinstance(result.layout, CoalescedLayout)):
         raise CompilationError(
             "set_auto_layout gives a concrete layout to a tensor with an AutoLayout",
             "use gl.convert_layout to change a concrete layout",

@@ -31,6 +31,7 @@ _VALUE = re.compile(rf"%({SUFFIX})(?:#([0-9]{{1,9}}))?")
 _VALUE_NAME = re.compile(rf"%({SUFFIX})")
 _RESULTS = re.compile(rf"(?:%{SUFFIX}(?::[0-9]+)?\s*+,\s*+)*+%{SUFFIX}(?::[0-9]+)?\s*+=")
 _LABEL = re.compile(rf"\^{SUFFIX}")
+_LEFTOVERS = ("async_task_id",)  # notes that passes of Triton leave behind
 _HINTS = ("tt.divisibility", "tt.contiguity", "tt.constancy", "tt.pointer_range")
 
 
@@ -124,7 +125,7 @@ class Parser(Reader):
     def checked_tags(self, tags: dict[str, Any], owner: str, position: int) -> dict[str, Any]:
         """A tag has a dialect, as in `tt.divisibility`. Any other attribute could change what its owner does."""
         for name, value in tags.items():
-            if "." not in name:
+            if "." not in name and name not in _LEFTOVERS:
                 raise self.error(f"unknown attribute {name} of {owner}", position, OTHER_VERSION)
             numbers = value if isinstance(value, tuple) else [value]
             if name in _HINTS and not all(type(number) is int and number > 0 for number in numbers):

@@ -28,6 +28,7 @@ _SCALARS = {
 _SIGNED = {
     f"{'us'[signed]}i{bits}": dtypes.integer(bits, signed) for bits in (8, 16, 32, 64) for signed in (False, True)
 }
+_LOOP_HINT = re.compile(r"#llvm\.loop_\w++<[^<>]*+>")  # for LLVM; none changes what a loop computes
 _EXTENT = re.compile(r"([0-9]{1,10})x")
 _SHAPE = re.compile(r"[0-9]{1,10}(?:x[0-9]{1,10})*")
 _FLOAT = re.compile(r"-?[0-9]+\.[0-9]*(?:[eE][-+]?[0-9]+)?")
@@ -308,6 +309,8 @@ class Reader(Scanner):
             return None
         if self.accept("unit"):
             return True
+        if self.match(_LOOP_HINT):
+            return None
         if self.at("#"):
             value = self._hash_attribute()
             return value.location or UNKNOWN if isinstance(value, Place) else value

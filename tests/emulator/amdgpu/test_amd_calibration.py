@@ -20,6 +20,6 @@ def test_tritons_code(chosen, tmp_path):
     paths = os.pathsep.join(map(str, (HERE.parents[1], HERE.parents[2] / "runtime")))
     environment = {"TRITON_CACHE_DIR": str(tmp_path)} | os.environ | {"PYTHONPATH": paths}
     options = ["-q", "--tb=short", "--noconftest", "-p", "support.amd_triton", "-p", "no:cacheprovider"]
-    command = [sys.executable, "-m", "pytest", *options, "-k", chosen, *sorted(HERE.glob("calibration/*.py"))]
+    command = [sys.executable, "-m", "pytest", *options, "-k", chosen, *sorted(HERE.glob("calibration/test_*.py"))]
     finished = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stdout[-6000:] + finished.stderr[-2000:]

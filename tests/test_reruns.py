@@ -1,0 +1,58 @@
+"""Parts of the suite once more: on other targets, through Triton's compiler, or with every kernel's text checked."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from support.amd_kernels import TARGETS
+from support.scripts import run_pytest
+
+pytestmark = pytest.mark.slow
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+PORTABLE = [f"tests/language/test_{name}.py" for name in ("arithmetic", "collectives", "memory")]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942", "gfx1200"])
+def test_properties_hold_on(target):
+    run_pytest("tests/properties", GLUON_DEVICE=f"emu:{target}", GLUON_TEST_CASES=15)
+
+
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1250"])
+def test_the_portable_language_works_on(target):
+    run_pytest(*PORTABLE, GLUON_DEVICE=f"emu:{target}")
+
+
+@needs_triton
+@pytest.mark.parametrize("seed", ["", "1"], ids=["in-order", "shuffled"])
+def test_the_emulator_runs_tritons_ptx(seed, tmp_path):
+    files = sorted(Path(__file__).parent.glob("emulator/calibration/*.py"))
+    run_pytest(*files, TRITON_CACHE_DIR=tmp_path, GLUON_EMULATOR_SHUFFLE=seed)
+
+
+@needs_triton
+def test_the_blackwell_tests_pass_on_tritons_ptx(tmp_path):
+    run_pytest("--noconftest", "-p", "support.as_triton", "tests/blackwell", TRITON_CACHE_DIR=tmp_path)
+
+
+@needs_triton
+@pytest.mark.parametrize("chosen", [*TARGETS, "not gfx"])
+def test_the_emulator_runs_tritons_amd_code(chosen, tmp_path):
+    """A process for each target: Triton aborts on fp8 conversions once it has compiled them for another."""
+    options = "--noconftest", "-p", "support.amd_triton", "-k", chosen
+    run_pytest(*options, "tests/emulator/amdgpu/calibration", TRITON_CACHE_DIR=tmp_path)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "paths",
+    [
+        [*PORTABLE, "tests/language/test_nvidia.py", "-m", "not slow"],
+        ["tests/frontend", "tests/codegen", "tests/properties"],
+        ["tests/blackwell"],
+        ["tests/examples", "-k", "not scripts"],
+    ],
+    ids=["language", "programs", "blackwell", "examples"],
+)
+def test_ttgir_is_a_fixed_point_and_triton_compiles_it(paths):
+    run_pytest("-p", "support.ttgir_checks", "--triton", *paths)
