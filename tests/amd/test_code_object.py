@@ -19,6 +19,7 @@ from support.triton_oracle import Oracle
 
 pytestmark = pytest.mark.emulator
 every_target = pytest.mark.parametrize("target", some(TARGETS, "gfx942", "gfx1200"))
+LLD = next(filter(shutil.which, [*(f"ld.lld-{version}" for version in range(30, 14, -1)), "ld.lld"]), None)
 SIGNATURE = {"x": "*fp32:16", "n": "i32", "scale": "fp32"}
 
 
@@ -56,7 +57,7 @@ def body(symbol):
     return bytes(symbol.section.data[symbol.value - symbol.section.address :][: symbol.size])
 
 
-@pytest.mark.skipif(not shutil.which("ld.lld"), reason="needs lld")
+@pytest.mark.skipif(not LLD, reason="needs lld 15 or later")
 @every_target
 @pytest.mark.parametrize("kernel", [center, call], ids=["alone", "with-a-call"])
 def test_our_linker_agrees_with_lld(kernel, target, tmp_path, monkeypatch):
@@ -65,7 +66,7 @@ def test_our_linker_agrees_with_lld(kernel, target, tmp_path, monkeypatch):
     monkeypatch.setenv("GLUON_CACHE_DIR", str(tmp_path))
     ours = gluon.compile(gluon.jit(kernel.fn), SIGNATURE, target=target).asm["hsaco"]
     (tmp_path / "kernel.o").write_bytes(objects[0])
-    subprocess.run(["ld.lld", "-shared", "kernel.o", "-o", "kernel.hsaco"], cwd=tmp_path, check=True)
+    subprocess.run([LLD, "-shared", "kernel.o", "-o", "kernel.hsaco"], cwd=tmp_path, check=True)
     theirs, seen = (tmp_path / "kernel.hsaco").read_bytes(), []
     for code in ours, theirs:
         sections, symbols = loaded(code)

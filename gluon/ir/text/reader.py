@@ -189,6 +189,8 @@ class Reader(Scanner):
         start = self.position
         if not self.at("#"):
             raise self.mismatch("a layout")
+        if self.match(_LOOP_HINT):
+            return True
         name = self.require(_SIGIL_NAME, "a name")[0]
         if "." not in name:
             return self._aliased(name, start)
@@ -309,8 +311,6 @@ class Reader(Scanner):
             return None
         if self.accept("unit"):
             return True
-        if self.match(_LOOP_HINT):
-            return None
         if self.at("#"):
             value = self._hash_attribute()
             return value.location or UNKNOWN if isinstance(value, Place) else value
