@@ -42,6 +42,9 @@ def _clean_up(module: Module, backend: Backend, observe: Observer) -> Module:
     for name, run, context in [*steps, ("split-agents", passes.split_agents, backend)]:
         run(module, context)
         module = observe(name, module) or module
+    if backend.spell_out(module):
+        for _, run in passes.CLEANUP:
+            run(module, backend.target)
     return module
 
 

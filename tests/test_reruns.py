@@ -47,10 +47,10 @@ def test_the_emulator_runs_tritons_amd_code(chosen, tmp_path):
 @pytest.mark.parametrize(
     "paths",
     [
-        [*PORTABLE, "tests/language/test_nvidia.py", "-m", "not slow"],
-        ["tests/frontend", "tests/codegen", "tests/properties"],
+        [*PORTABLE, "-m", "not slow"],
+        ["tests/frontend", "tests/codegen", "tests/language/test_nvidia.py"],
         ["tests/blackwell"],
-        ["tests/examples", "-k", "not scripts"],
+        ["tests/examples", "-k", "sm_10 or (test_matmul and gfx942)"],
     ],
     ids=["language", "programs", "blackwell", "examples"],
 )

@@ -148,6 +148,10 @@ class Backend(ABC):
     def fingerprint(self, options: Options) -> str:
         """Changes whenever the toolchain or a linked library does."""
 
+    def spell_out(self, module: Module) -> bool:
+        """Rewrites what Triton compiles only in another form, just before the stage `ttgir`. Says whether it did."""
+        return False
+
     def prepare(self, module: Module, options: Options) -> None:  # noqa: B027
         """The vendor's own passes. They run after the portable clean-up, and before memory is planned."""
 

@@ -14,7 +14,7 @@ from gluon.ir.declare import OpKind
 from gluon.ir.nodes import Module, Op
 from gluon.layouts import gf2
 from gluon.nvidia import ops as nv
-from gluon.nvidia import toolkit, triton_ops  # noqa: F401  (the latter lets the parser read them)
+from gluon.nvidia import tensor_maps, toolkit
 from gluon.nvidia.targets import TARGETS
 
 if TYPE_CHECKING:
@@ -64,7 +64,11 @@ class NvidiaBackend(Backend):
     def fingerprint(self, options: Options) -> str:
         return repr((installed_wheels(_TOOLCHAIN), toolkit.stamps(), options.library_stamps()))
 
+    def spell_out(self, module: Module) -> bool:
+        return tensor_maps.spell_out(module, self.target)
+
     def prepare(self, module: Module, options: Options) -> None:
+        tensor_maps.contract(module, self.target)
         self._kernel.prepare(module)
 
     def scratch_bytes(self, op: Op, site: Site) -> int:

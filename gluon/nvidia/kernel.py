@@ -19,8 +19,8 @@ from gluon.nvidia.asm import Asm
 from gluon.nvidia.backend import NvidiaOptions
 from gluon.nvidia.emitter import NvidiaEmitter
 from gluon.nvidia.lower import approximate, partitions, tensor_memory, wgmma
-from gluon.nvidia.lower.tma import TENSOR_MAP_BYTES
 from gluon.nvidia.targets import architecture
+from gluon.nvidia.tensor_maps import TENSOR_MAP_BYTES
 from gluon.nvidia.tma_plan import tile_spec
 from gluon.nvidia.warps import plan_warps
 from gluon.passes import Plan

@@ -37,7 +37,7 @@ def operand(pointer, M: gl.constexpr, N: gl.constexpr, LAYOUT: gl.constexpr, TUR
 
 @gluon.jit
 def multiply(a, b, c, SHAPE: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, TURNED: gl.constexpr):
-    left, right = operand(a, SHAPE[0], SHAPE[2], A, "a" in TURNED), operand(b, SHAPE[2], SHAPE[1], B, "b" in TURNED)
+    left, right = operand(a, SHAPE[0], SHAPE[2], A, TURNED[0]), operand(b, SHAPE[2], SHAPE[1], B, TURNED[1])
     acc, done = operand(c, SHAPE[0], SHAPE[1], C, False), new_barrier()
     bw.tcgen05_mma(left, right, acc, mbarriers=[done])
     mbarrier.wait(done, 0, deps=[left, right])
@@ -55,11 +55,11 @@ def multiply(a, b, c, SHAPE: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: 
         slow("float16 float16 float32", (64, 8, 16), (64, 8), (32, 32), "b", 4),
         slow("float16 float16 float32", (64, 256, 32), (64, 256), (None, 128), "", 4),
         slow("float16 float16 float32", (256, 32, 64), (128, 32), (None, 32), "", 8),
-        slow("float16 float16 float32", (128, 32, 64), (64, 32), (None, 64), "", 4),
+        ours("float16 float16 float32", (128, 32, 64), (64, 32), (None, 64), "", 4),
         slow("float32 float32 float32", (128, 32, 32), (128, 32), (128, 64), "b", 4),
         slow("float32 float32 float32", (128, 32, 16), (128, 32), (None, 32), "b", 4),
         slow("float8_e5m2 float8_e5m2 float16", (64, 64, 64), (64, 64), (64, 64), "a", 4),
-        slow("int8 int8 int32", (128, 64, 64), (128, 64), (64, 32), "", 4),
+        ours("int8 int8 int32", (128, 64, 64), (128, 64), (64, 32), "", 4),
         ours("float16 float16 float32", (128, 512, 16), (128, 512), (32, 128), "", 8),
     ],
 )
@@ -71,7 +71,15 @@ def test_a_product_is_added_to_the_accumulator(dtypes, shape, block, swizzles, t
         for swizzle in swizzles
     ]
     want, stored = c + product(a, b), [x.T.copy() if name in turned else x for name, x in zip("ab", (a, b))]
-    multiply[(1,)](*stored, c, shape, *layouts, TensorMemoryLayout(block, 4 // c.itemsize), turned, num_warps=warps)
+    multiply[(1,)](
+        *stored,
+        c,
+        shape,
+        *layouts,
+        TensorMemoryLayout(block, 4 // c.itemsize),
+        ("a" in turned, "b" in turned),
+        num_warps=warps,
+    )
     assert_equal(c, want)
 
 
@@ -127,8 +135,11 @@ def test_run_time_predicates_on_slices_of_k(use, run, second):
 def multiply_scaled(
     a, a_scales, b, b_scales, c, SHAPES: gl.constexpr, LAYOUTS: gl.constexpr, A: gl.constexpr, B: gl.constexpr
 ):
-    left = operand(a, SHAPES[0][0], SHAPES[0][1], LAYOUTS[0], False)
-    right = stage(b, SHAPES[1][0], SHAPES[1][1], LAYOUTS[1])
+    OF_A: gl.constexpr = LAYOUTS[0]
+    OF_B: gl.constexpr = LAYOUTS[1]
+    OF_C: gl.constexpr = LAYOUTS[2]
+    left = operand(a, SHAPES[0][0], SHAPES[0][1], OF_A, False)
+    right = stage(b, SHAPES[1][0], SHAPES[1][1], OF_B)
     if SHAPES[3]:
         right = right.permute([1, 0])
     M: gl.constexpr = SHAPES[0][0]
@@ -137,7 +148,7 @@ def multiply_scaled(
     scales_b = allocate_tensor_memory(b_scales.dtype.element_ty, [N, SHAPES[2][1]], bw.TensorMemoryScalesLayout())
     upload(scales_a, a_scales)
     upload(scales_b, b_scales)
-    acc, done = operand(c, M, N, LAYOUTS[2], False), new_barrier()
+    acc, done = operand(c, M, N, OF_C, False), new_barrier()
     bw.tcgen05_mma_scaled(left, right, acc, scales_a, scales_b, A, B, mbarriers=[done])
     mbarrier.wait(done, 0, deps=[left, right])
     download(c, acc)
@@ -180,7 +191,7 @@ def test_a_scaled_product(a_format, b_format, shape, block_n, group, scale_dtype
 
 @gluon.jit
 def on_several_ctas(
-    a, b, c, SHAPE: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, CTAS: gl.constexpr
+    a, b, c, commit, SHAPE: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, CTAS: gl.constexpr
 ):
     left, right = stage(a, SHAPE[0], SHAPE[2], A), stage(b, SHAPE[2], SHAPE[1], B)
     acc = allocate_tensor_memory(gl.float32, [SHAPE[0], SHAPE[1]], C)
@@ -189,8 +200,11 @@ def on_several_ctas(
     upload(acc, c, "32x32b", CTAS)
     bw.tcgen05_mma(left, right, acc, mbarriers=[done])
     mbarrier.wait(done, 0)
-    bw.tcgen05_mma(left, right, acc)
-    bw.tcgen05_commit(done)
+    if commit:
+        bw.tcgen05_mma(left, right, acc)
+        bw.tcgen05_commit(done)
+    else:
+        bw.tcgen05_mma(left, right, acc, mbarriers=[done])
     mbarrier.wait(done, 1, deps=[left, right])
     download(c, acc, "32x32b", CTAS)
 
@@ -200,17 +214,18 @@ def on_several_ctas(
     [
         (256, 64, 128, (2, 1), True),
         slow(128, 128, 64, (2, 1), True),
-        slow(512, 64, 128, (4, 1), True),
+        ours(512, 64, 128, (4, 1), True),
         slow(256, 32, 128, (2, 1), False),
         slow(128, 64, 64, (2, 2), False),
     ],
 )
-def test_ctas_share_out_a_product(m, n, block_m, split, two_ctas):
+@pytest.mark.parametrize("commit", [False, ours(True)])  # under Triton, both CTAs of a pair commit to both
+def test_ctas_share_out_a_product(m, n, block_m, split, two_ctas, commit):
     a, b, c = small((m, 32), "float16"), small((32, n), "float16"), small((m, n), "float32")
     ctas = [[1 << bit, 0] for bit in range(split[0] // 2)] + [[0, 1]] * (split[1] - 1)
     of_b = [[0, 1] if two_ctas and row == 1 else [0, column] for row, column in ctas]
     layouts = [gl.NVMMASharedLayout(32, 16, cga_layout=bases) for bases in ([[row, 0] for row, _ in ctas], of_b)]
     want, total = c + 2 * product(a, b), TensorMemoryLayout((block_m, n // split[1]), 1, split, two_ctas)
     bases = gl.constexpr(tuple(map(tuple, ctas)))
-    on_several_ctas[(1,)](a, b, c, (m, n, 32), *layouts, total, bases, num_ctas=split[0] * split[1])
+    on_several_ctas[(1,)](a, b, c, commit, (m, n, 32), *layouts, total, bases, num_ctas=split[0] * split[1])
     assert_equal(c, want)

@@ -20,7 +20,7 @@ def numbered(shape, dtype="float32"):
 
 @gluon.jit
 def round_trip(x, out, SHAPE: gl.constexpr, LAYOUT: gl.constexpr, STORE: gl.constexpr, LOAD: gl.constexpr):
-    buffer = allocate_tensor_memory(x.dtype.element_ty, SHAPE, LAYOUT)
+    buffer = allocate_tensor_memory(x.dtype.element_ty, [SHAPE[0], SHAPE[1]], LAYOUT)
     upload(buffer, x, STORE)
     download(out, buffer, LOAD)
 
@@ -33,7 +33,7 @@ def round_trip(x, out, SHAPE: gl.constexpr, LAYOUT: gl.constexpr, STORE: gl.cons
         slow("float32", (128, 256), (128, 256), 1, "32x32b", "16x128b", 4),
         slow("float32", (256, 32), (128, 16), 1, "32x32b", "16x256b", 8),
         slow("float32", (128, 1), (128, 1), 1, "32x32b", "32x32b", 8),
-        slow("float32", (64, 1), (64, 1), 1, "32x32b", "32x32b", 4),
+        ours("float32", (64, 1), (64, 1), 1, "32x32b", "32x32b", 4),
         slow("float32", (128, 32), (64, 32), 1, "32x32b", "16x64b", 4),
         slow("float32", (64, 64), (64, 16), 1, "16x128b", "32x32b_splitn", 4),
         slow("float32", (128, 64), (128, 64), 1, "32x32b_splitn", "16x256b", 16),
@@ -128,6 +128,7 @@ def one_after_another(x, out):
         download(out + step * 128 * 16, wide.index(15))
 
 
+@beyond_triton
 def test_columns_are_reused_after_a_buffers_last_use():
     x = numbered((3, 128, 16))
     out = np.zeros_like(x)
@@ -158,7 +159,7 @@ def test_tiles_of_64_rows_share_their_columns():
 @gluon.jit
 def copy_in(x, out, SHAPE: gl.constexpr, SHARED: gl.constexpr, LAYOUT: gl.constexpr):
     source, done = stage(x, SHAPE[0], SHAPE[1], SHARED), new_barrier()
-    buffer = allocate_tensor_memory(x.dtype.element_ty, SHAPE, LAYOUT)
+    buffer = allocate_tensor_memory(x.dtype.element_ty, [SHAPE[0], SHAPE[1]], LAYOUT)
     bw.tcgen05_copy(source, buffer)
     bw.tcgen05_commit(done)
     mbarrier.wait(done, 0, deps=[source])
@@ -194,6 +195,7 @@ def copy_scales(x, out, M: gl.constexpr, K: gl.constexpr):
     download(out, scales)
 
 
+@beyond_triton
 @pytest.mark.parametrize("m, k", [(256, 8), slow(128, 4), slow(128, 16)])
 def test_a_copy_of_scales(m, k):
     x = numbered((m, k), "int8").view("uint8")

@@ -16,7 +16,9 @@ from support.tiles import pretend_multiprocessors
 
 pytestmark = [pytest.mark.slow, pytest.mark.emulator]
 EXAMPLES = Path(__file__).parents[2] / "examples"
-CALLS = r"store_wait|fence_async_shared|release|commit|commit_group|wait_group|wait|arrive|barrier|tcgen05_commit|expect"
+CALLS = (
+    r"store_wait|fence_async_shared|release|commit|commit_group|wait_group|wait|arrive|barrier|tcgen05_commit|expect"
+)
 STATEMENT = re.compile(rf"(?m)^ +((?:[\w.()]+\.)?(?:{CALLS})\(.*\))(?:  #.*)?$")
 COUNT = re.compile(r"(?:warpgroup_mma_wait|store_wait|wait_group)\((\d)")
 HARMLESS = {

@@ -223,6 +223,7 @@ def library_calls(x, d, i):
     return floats + (libdevice.isinf(x), libdevice.popc(i), libdevice.float2int_rd(gl.clamp(x, -9.5, 9.5)))
 
 
+@pytest.mark.target("sm_90")
 def test_libdevice():
     x, d, i = random("float32"), random("float64"), random("int64")
     x[0] = np.inf
@@ -257,6 +258,7 @@ def assembly(a, x):
     return reversed_bits, doubled, *pair
 
 
+@pytest.mark.target("sm_90")
 def test_inline_assembly():
     a, x = random("uint32"), random("float16")
     check(assembly, [a, x], [np.array([int(f"{v:032b}"[::-1], 2) for v in a], "uint32"), x + x, a + 5, a - 5])

@@ -68,6 +68,7 @@ def coalesced_transpose(src, dst):
     gl.store(dst + rows + columns * 32, gl.convert_layout(x, gl.CoalescedLayout()))
 
 
+@pytest.mark.target("sm_90")
 def test_coalesced_layout():
     x, out = random("float32", (32, 64)), poison((64, 32), "float32")
     assert "st.global.v4" in coalesced_transpose[(1,)](x, out).asm["ptx"]
@@ -82,6 +83,7 @@ def hinted(src, dst, start, n):
     gl.store(dst + i - start, gl.load(src + wrapped, gl.max_constancy(i < n + 8, 4), 0))
 
 
+@pytest.mark.target("sm_90")
 def test_hints_widen_accesses():
     x, out = random("int32", 300), poison(512, "int32")
     assert "ld.global.v4" in hinted[(1,)](x, out, 20, 300).asm["ptx"]
@@ -212,6 +214,7 @@ def conflicts(x):
     return [gl.to_tensor(gl.bank_conflicts(down.type, buffer.type)) for buffer in (plain, chosen)]
 
 
+@pytest.mark.target("sm_90")
 def test_bank_conflicts():
     check(conflicts, [random("float32", (32, 32))], np.int32([31, 0]))
 

@@ -11,6 +11,7 @@ from gluon.language.nvidia.blackwell import mbarrier
 from gluon.nvidia.hopper import TensorDescriptor
 
 beyond_triton = pytest.mark.skipif(gluon.__name__ != "gluon", reason="Triton 3.6 refuses or miscompiles this")
+BY_ROWS, ONE_CTA = gl.constexpr("32x32b"), gl.constexpr(())
 DTYPES = {
     "float16": gl.float16,
     "bfloat16": gl.bfloat16,
@@ -98,7 +99,7 @@ def stage(pointer, M: gl.constexpr, N: gl.constexpr, layout: gl.constexpr):
 
 
 @gluon.jit
-def upload(buffer, pointer, variant: gl.constexpr = "32x32b", ctas: gl.constexpr = ()):
+def upload(buffer, pointer, variant: gl.constexpr = BY_ROWS, ctas: gl.constexpr = ONE_CTA):
     layout: gl.constexpr = bw.get_tmem_reg_layout(
         buffer.dtype, buffer.shape, buffer.layout, gl.num_warps(), variant, ctas
     )
@@ -106,7 +107,7 @@ def upload(buffer, pointer, variant: gl.constexpr = "32x32b", ctas: gl.constexpr
 
 
 @gluon.jit
-def download(pointer, buffer, variant: gl.constexpr = "32x32b", ctas: gl.constexpr = ()):
+def download(pointer, buffer, variant: gl.constexpr = BY_ROWS, ctas: gl.constexpr = ONE_CTA):
     layout: gl.constexpr = bw.get_tmem_reg_layout(
         buffer.dtype, buffer.shape, buffer.layout, gl.num_warps(), variant, ctas
     )

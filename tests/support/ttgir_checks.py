@@ -10,6 +10,7 @@ import re
 import pytest
 
 from gluon import build
+from support.blackwell import beyond_triton
 from support.triton_oracle import Oracle, Refused
 from support.ttgir import assert_fixed_point
 
@@ -45,7 +46,7 @@ def _oracle(request):
 
 
 @pytest.fixture(autouse=True)
-def _check_ttgir(_oracle):
+def _check_ttgir(_oracle, request):
     jobs, accept = [], build.Job.accept
 
     def record(job, compiled):
@@ -60,5 +61,5 @@ def _check_ttgir(_oracle):
         assert_fixed_point(text)
         if _oracle:
             assert_fixed_point(job.source)
-            if is_portable(text):
+            if is_portable(text) and beyond_triton.mark not in request.node.iter_markers():
                 assert_triton_compiles(_oracle, text, job.module.target)

@@ -9,17 +9,13 @@ from gluon.codegen.values import TRUE, Reg, Tile, const, i32
 from gluon.ir import ops
 from gluon.ir.nodes import Op
 from gluon.ir.types import DescriptorType, SharedType
-from gluon.layouts import gf2
 from gluon.layouts.linear import unflatten
 from gluon.nvidia import ops as nv
 from gluon.nvidia.asm import Asm, braces
 from gluon.nvidia.emitter import NvidiaEmitter, nvidia_lowers
 from gluon.nvidia.lower.sync import barrier_offset
+from gluon.nvidia.tensor_maps import SWIZZLES, TENSOR_MAP_BYTES, element_code, global_scratch_alloc
 from gluon.nvidia.tma_plan import plan_boxes, tile_spec
-
-TENSOR_MAP_BYTES = 128
-_ELEMENT_TYPES = {"uint32": 2, "int32": 3, "uint64": 4, "int64": 5, "fp16": 6, "fp32": 7, "fp64": 9, "bf16": 10}
-_PADDED_FP4 = 14
 
 
 def _blocks(type: DescriptorType) -> tuple[int, ...]:
@@ -115,9 +111,9 @@ def _fields(
         yield "element_stride", 32, f"{dim}, {asm(i32(1))}"
     for dim, stride in enumerate(reversed(strides[:-1])):
         yield "global_stride", 64, f"{dim}, {asm(e.mul(stride, size))}"
-    yield "elemtype", 32, str(_PADDED_FP4 if spec.fp4_padded else _ELEMENT_TYPES.get(type.dtype.name, gf2.log2(size)))
+    yield "elemtype", 32, str(element_code(type))
     yield "interleave_layout", 32, "0"
-    yield "swizzle_mode", 32, str((0, 32, 64, 128).index(spec.swizzle))
+    yield "swizzle_mode", 32, str(SWIZZLES.index(spec.swizzle))
     yield "fill_mode", 32, str(int(op.attrs["padding"] == "nan"))
 
 
@@ -130,6 +126,11 @@ def _reserve_tensor_map(e: NvidiaEmitter) -> Reg:
     earlier = e.unit.global_scratch // TENSOR_MAP_BYTES
     e.unit.global_scratch += TENSOR_MAP_BYTES
     return e.advance(e.global_scratch, e.add(index, e.mul(count, earlier)), TENSOR_MAP_BYTES)
+
+
+@nvidia_lowers(global_scratch_alloc)
+def _room_for_a_map(e: NvidiaEmitter, op: Op) -> Tile:
+    return [e.global_scratch]
 
 
 @nvidia_lowers(ops.make_tensor_descriptor, scratch=lambda op, site, machine: TENSOR_MAP_BYTES)
