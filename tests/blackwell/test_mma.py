@@ -200,6 +200,7 @@ def on_several_ctas(
     upload(acc, c, "32x32b", CTAS)
     bw.tcgen05_mma(left, right, acc, mbarriers=[done])
     mbarrier.wait(done, 0)
+    gl.thread_barrier()  # without it, Triton lets the next phase overtake slow warps
     if commit:
         bw.tcgen05_mma(left, right, acc)
         bw.tcgen05_commit(done)
