@@ -37,6 +37,7 @@ def prepare(module: Module, target: AmdTarget, options: AmdOptions) -> None:
 def _arguments(e: AmdEmitter) -> tuple[list[Reg], list[Tile]]:
     """A descriptor arrives as its base, and the arguments after it are its extents and strides."""
     values, declared, tiles = e.function.body.args, [], []
+    tile: Tile
     for number, value in enumerate(values):
         if isinstance(value.type, DescriptorType):
             parameter, tile = Reg(GLOBAL, f"%arg{number}"), []

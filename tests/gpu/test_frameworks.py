@@ -143,6 +143,7 @@ def test_the_emulator_takes_gpu_tensors(torch):
         assert torch.equal(add(x[1:], x[:-1]), x[1:] + x[:-1])
 
 
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="counts the memory of the whole card, so it runs alone")
 def test_memory_stays_flat_over_100_000_launches(gpu, torch):
     x, out = torch.ones(4096, 64, device="cuda"), torch.zeros(4096, 64, device="cuda")
 
