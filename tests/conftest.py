@@ -18,6 +18,7 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="gluon-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
     os.environ["GLUON_CACHE_DIR"] = folder.name
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
 
 
 @pytest.hookimpl(optionalhook=True)

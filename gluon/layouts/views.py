@@ -88,6 +88,11 @@ def _as_view(layout: SharedLayout, shape: Sequence[int], alloc_shape: Sequence[i
     )
 
 
+def _staying(count: int, stages: int, shape: Sequence[int], alloc_shape: Sequence[int]) -> int:
+    """Of the first `count` dimensions, those that go on counting stages. A slice of later ones loses their stride."""
+    return count if tuple(shape[count:stages]) == tuple(alloc_shape[count:stages]) else 0
+
+
 def _respelled(layout: SharedLayout, linear: LinearLayout) -> SharedLayout:
     """Other bases with the padding and alignment of `layout`."""
     bases, block_bases = linear.coords("offset"), linear.coords("block")
@@ -121,6 +126,7 @@ def permuted(layout: SharedLayout, shape: Sequence[int], alloc_shape: Sequence[i
     order = arguments.permutation(order, "the order", len(shape))
     stages = len(shape) - layout.rank
     fixed = next((dim for dim in range(stages) if order[dim] != dim), stages)
+    fixed = _staying(fixed, stages, shape, alloc_shape)
     if fixed < stages:
         layout = _as_view(layout, shape, alloc_shape, len(shape) - fixed)
         alloc_shape = (*alloc_shape[:fixed], *shape[fixed:])
@@ -157,6 +163,7 @@ def reshaped(
     if stages and dense_stages and tile(layout, shape) == tile(layout, new_shape):
         return layout, (*new_shape[: -layout.rank], *alloc_shape[stages:])
     kept = next((dim for dim in range(stages) if shape[dim] != new_shape[dim] or dim + 1 == len(new_shape)), stages)
+    kept = _staying(kept, stages, shape, alloc_shape)
     view = _as_view(layout, shape, alloc_shape, len(shape) - kept)
     new_tile = new_shape[kept:]
     result: SharedLayout

@@ -84,6 +84,14 @@ def test_chains_of_views(data):
         np.testing.assert_array_equal(view.addresses(), expected)
 
 
+@pytest.mark.parametrize("kind, argument", [("permuted", (0, 2, 1)), ("reshaped", (4, 2))])
+def test_outer_stages_keep_their_stride_when_sliced_inner_ones_join_the_tile(kind, argument):
+    part = View(L.SwizzledSharedLayout(1, 1, 1, [0]), (4, 1, 2), (4, 2, 2))
+    layout, alloc = getattr(views, kind)(part.layout, part.shape, part.alloc, argument)
+    want = part.addresses().transpose(argument) if kind == "permuted" else part.addresses().reshape(argument)
+    np.testing.assert_array_equal(View(layout, want.shape, alloc).addresses(), want)
+
+
 def test_tensor_core_layouts_keep_their_names():
     tiled = L.NVMMASharedLayout(128, 16)
     assert views.reshaped(L.NVMMASharedLayout(128, 16, 3), (1, 64, 64), (1, 64, 64), (64, 64)) == (tiled, (64, 64))

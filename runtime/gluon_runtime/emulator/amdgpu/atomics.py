@@ -21,7 +21,7 @@ Update = Callable[..., np.ndarray]  # from the bits in memory and those of the o
 
 _OPERATIONS: dict[str, Update] = {
     "xchg": lambda old, new: new,
-    "cmpxchg": lambda old, expected, new: np.where(old == expected, new, old),
+    "cmpxchg": lambda old, expected, new: np.choose(old == expected, (old, new)),
     "add": np.add,
     "sub": np.subtract,
     "and": np.bitwise_and,
