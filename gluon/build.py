@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +27,20 @@ from gluon_runtime import device_of
 from gluon_runtime.kernel import Parameter
 from gluon_runtime.operands import unwrap
 
-compiling = threading.RLock()  # threads gain nothing by compiling at once, and would compile one kernel twice
+_lock = threading.RLock()  # threads gain nothing by compiling at once, and would compile one kernel twice
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Also pauses the garbage collector: with torch loaded, one full collection takes longer than a compilation."""
+    with _lock:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                gc.enable()
 
 
 class CompilationWarning(UserWarning):
@@ -107,7 +122,7 @@ def _annotations(module: Module) -> str:
 
 
 def _trace(source: str, target: str, options: Options) -> dict[str, str]:
-    with compiling:
+    with compiling():
         return compiler.trace_passes(compiler.parse_module(source), find_backend(target), options)
 
 
@@ -128,7 +143,7 @@ def compile(
     if not isinstance(target, str | None):
         raise CompilationError(f"the target must be a name such as 'sm_90' or 'gfx942', not {target!r}")
     try:
-        with compiling:
+        with compiling():
             return _any_job(kernel, signature, constexprs, target, options).finish()
     except CompilationError as error:
         raise trimmed(error)  # noqa: B904

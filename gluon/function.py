@@ -158,7 +158,7 @@ class JITFunction(SourceFunction):
 
         if not self._is_compiled(request):
             try:
-                with compiling:
+                with compiling():
                     if not self._is_compiled(request):
                         self.finish(request, self.start(request))
             except CompilationError as error:

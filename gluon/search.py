@@ -95,7 +95,7 @@ class Search:
     def _start(self, configs: list[Config], mock: bool) -> list[_Candidate]:
         candidates = []
         for config in configs:
-            with self._skipping(config, CompilationError), compiling:
+            with self._skipping(config, CompilationError), compiling():
                 request = self._request(config, mock)
                 candidates.append(_Candidate(config, request, self.kernel.start(request)))
         self._require(candidates)
@@ -104,7 +104,7 @@ class Search:
     def _compile(self, candidates: list[_Candidate], advance: Callable[[], None]) -> list[_Candidate]:
         by_job, fitting = {candidate.job: candidate for candidate in candidates}, set()
         for job, error in workers.compile_all(list(by_job)):
-            with self._skipping(by_job[job].config, CompilationError), compiling:
+            with self._skipping(by_job[job].config, CompilationError), compiling():
                 if error:
                     raise error
                 self.kernel.finish(by_job[job].request, job)

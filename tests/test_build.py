@@ -186,3 +186,16 @@ def test_the_report_speaks_by_source_line():
     text = " ".join(str(report).split())
     assert "4,096 bytes staged" in text and "barrier:" in text.partition("staged.load(columns)")[2].partition(".py")[0]
     assert "vectors of 128 bits" in text and "conversion:" in text
+
+
+def test_nvjitlink_stands_in_for_ptxas(monkeypatch, tmp_path):
+    from gluon.nvidia import toolkit
+
+    @gluon.jit
+    def fill(x):
+        gl.store(x, 7)
+
+    monkeypatch.setenv("GLUON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(toolkit, "ptxas", lambda: None)
+    compiled = gluon.compile(fill, ["*i32"], target="sm_90")
+    assert compiled.asm["cubin"].startswith(b"\x7fELF") and compiled.n_regs > 0

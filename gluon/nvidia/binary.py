@@ -6,12 +6,16 @@ missing, makes relocatable code, in which the assembler ignores `setmaxnreg`.
 
 from __future__ import annotations
 
+import os
 import re
-import subprocess
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from subprocess import PIPE, STDOUT, Popen
+from typing import IO, Any
 
 from gluon.core.errors import CompilationError
 from gluon.core.location import Location
@@ -29,14 +33,39 @@ class Cubin:
     notes: list[str]
 
 
-def _run_ptxas(program: str, ptx: str, architecture: str, fuse: bool) -> tuple[bytes | None, str]:
+Outcome = tuple[bytes | None, str]  # the cubin, if there is one, and the log
+Assembler = Callable[[str], Outcome]
+_inputs: set[IO[bytes]] = set()
+
+
+def _close_inputs() -> None:
+    """A forked child that kept a pipe open would leave ptxas waiting for more."""
+    for pipe in _inputs:
+        if not pipe.closed:
+            os.dup2(2, pipe.fileno())
+
+
+os.register_at_fork(after_in_child=_close_inputs)
+
+
+@contextmanager
+def _ptxas(program: str, architecture: str, fuse: bool) -> Iterator[Assembler]:
+    def run(ptx: str) -> Outcome:
+        log = process.communicate(ptx.encode())[0].decode(errors="replace")
+        status = process.returncode
+        return None if status else cubin.read_bytes(), log or f"ptxas ended with status {status}"
+
     with tempfile.TemporaryDirectory() as folder:
-        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        source.write_text(ptx, encoding="utf-8")
-        options = [f"-arch={architecture}", "-lineinfo", "-v", f"--fmad={str(fuse).lower()}"]
-        done = subprocess.run([program, *options, source, "-o", cubin], capture_output=True)
-        log = (done.stdout + done.stderr).decode(errors="replace") or f"ptxas ended with status {done.returncode}"
-        return None if done.returncode else cubin.read_bytes(), log
+        cubin = Path(folder, "kernel.cubin")
+        options = [f"-arch={architecture}", "-lineinfo", "-v", f"--fmad={str(fuse).lower()}", "-o", str(cubin)]
+        with Popen([program, *options, "/dev/stdin"], stdin=PIPE, stdout=PIPE, stderr=STDOUT) as process:
+            assert process.stdin
+            _inputs.add(process.stdin)
+            try:
+                yield run
+            finally:
+                _inputs.discard(process.stdin)
+                process.kill()
 
 
 def _read(size: int, getter: Any, handle: int) -> bytes:
@@ -46,7 +75,7 @@ def _read(size: int, getter: Any, handle: int) -> bytes:
     return bytes(buffer)
 
 
-def _run_nvjitlink(ptx: str, architecture: str, fuse: bool) -> tuple[bytes | None, str]:
+def _run_nvjitlink(architecture: str, fuse: bool, ptx: str) -> Outcome:
     options = [f"-arch={architecture}", "-lineinfo", "-verbose", "-no-cache", f"-fma={int(fuse)}"]
     try:
         from cuda.bindings import nvjitlink as link
@@ -66,9 +95,14 @@ def _run_nvjitlink(ptx: str, architecture: str, fuse: bool) -> tuple[bytes | Non
         link.destroy(handle)
 
 
-def assemble(ptx: str, architecture: str, fuse: bool, debug: DebugTable) -> Cubin:
+def start_assembler(architecture: str, fuse: bool) -> AbstractContextManager[Assembler]:
+    """Call this before the PTX exists: ptxas takes half of a small kernel's time to get to reading it."""
     program = toolkit.ptxas()
-    code, log = _run_ptxas(program, ptx, architecture, fuse) if program else _run_nvjitlink(ptx, architecture, fuse)
+    return _ptxas(program, architecture, fuse) if program else nullcontext(partial(_run_nvjitlink, architecture, fuse))
+
+
+def assemble(assembler: Assembler, ptx: str, debug: DebugTable) -> Cubin:
+    code, log = assembler(ptx)
     if code is None:
         raise _refusal(log, ptx, debug)
     registers, spilled = (

@@ -110,7 +110,8 @@ def compile_kernel(module: Module, plan: Plan, target: Target, options: NvidiaOp
     unit, warps = Unit(module, plan, target, options), plan_warps(module, target, options)
     unit.flags["nvvm-reflect-ftz"] = 1
     shared = partitions.task_word(plan.shared.size) + 4 if warps.dispatches else plan.shared.size
-    with located(module.entry.location):
+    starting = binary.start_assembler(architecture(target), options.enable_fp_fusion)
+    with located(module.entry.location), starting as assembler:
         if shared > target.shared_bytes:
             raise CompilationError(
                 "warp_specialize inside control flow needs 4 more bytes of shared memory than are left"
@@ -122,7 +123,7 @@ def compile_kernel(module: Module, plan: Plan, target: Target, options: NvidiaOp
         product = _generate_ptx(unit, edited or text, is_ours=edited is None)
         ptx = re.sub(r",\s*debug\b", "", product.assembly, count=1)  # which would turn the assembler's optimizer off
         ptx, debug = observe("ptx", ptx) or ptx, unit.debug_table()
-        cubin = binary.assemble(ptx, architecture(target), options.enable_fp_fusion, debug)
+        cubin = binary.assemble(assembler, ptx, debug)
         own = {"num_warps": warps.total, "cluster_size": options.cluster_size, "shared": shared}
         if reserved := e.tensor_memory.columns:
             own |= {"tmem_columns": reserved, "shared": max(shared, tensor_memory.ADDRESS_BYTES)}
