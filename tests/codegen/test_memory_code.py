@@ -126,4 +126,4 @@ def test_vectors_that_prove_whole_only_at_run_time(dtype, mask):
         inside = (columns >= first) & (columns < n) if inside is None else inside
         np.testing.assert_array_equal(out[:, :256], np.vstack([np.where(inside, x[:, :256], rest) for rest in (0, 1)]))
         assert not out[:, 256:].any()
-        assert ("hoped_bits" in compiled.report()["accesses"][0]) == (mask in ("below", "above"))
+        assert ("hoped_bits" in compiled.report()["accesses"][1]) == (mask in ("below", "above"))

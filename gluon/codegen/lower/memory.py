@@ -37,9 +37,11 @@ def _in_vectors(e: Emitter, op: Op, pointers: Tile, masks: Tile, access: Callabl
     sure = hoped = access_width(e, op["ptr"], op["mask"], VECTOR_BYTES // itemsize)
     if e.tries_vectors and count <= _MOST_ELEMENTS_TRIED and not op.attrs.get("volatile"):
         hoped = min(e.plan.hoped_width(op["ptr"], op["mask"]), VECTOR_BYTES // itemsize, count & -count)
-    widths = {"bits": 8 * sure * itemsize} | ({"hoped_bits": 8 * hoped * itemsize} if hoped > sure else {})
+    # The branch keeps a load from overlapping the next one, which pairs of elements do not make up for.
+    worth_it = hoped >= sure * (4 if op.kind is ops.load else 2)
+    widths = {"bits": 8 * sure * itemsize} | ({"hoped_bits": 8 * hoped * itemsize} if worth_it else {})
     e.unit.note("accesses", op, op=op.kind.called, count=count // sure, **widths)
-    if hoped <= sure:
+    if not worth_it:
         return access(sure)
     starts = range(0, count, hoped)
     checks = [e.compare("eq", masks[i], masks[i + hoped - 1]) for i in starts if masks[i] is not masks[i + hoped - 1]]
