@@ -30,6 +30,7 @@ PLUMBED = (gluon.JITFunction, gluon.Device, gluon.layouts.Layout)
 def public_modules():
     vendors = pkgutil.walk_packages(gluon.language.__path__, "gluon.language.")
     names = [found.name for found in vendors if found.name.count(".") > 2]
+    names.sort(key=lambda name: (".nvidia." not in name, ".blackwell" in name))  # a name stands where it came in
     modules = map(importlib.import_module, ["gluon", "gluon.language", *names, *HOST_MODULES])
     return [module for module in modules if hasattr(module, "__all__")]
 

@@ -181,7 +181,6 @@ def matmul_kernel(a, b, c, T: gl.constexpr, B_TRANSPOSED: gl.constexpr):
     )
 
 
-@lru_cache(maxsize=1024)
 def choose_tiling(m, n, itemsize, aligned, precise, multiprocessors):
     """The tile with which the busiest multiprocessor is done first."""
 
@@ -197,32 +196,32 @@ def choose_tiling(m, n, itemsize, aligned, precise, multiprocessors):
     return Tiling(rows, columns, 128 // itemsize, 2 if shares else 1, precise)
 
 
-@lru_cache
-def _blocks(tiling, transposed, dtype, result_dtype):
-    """The block and the layout of each descriptor."""
+@lru_cache(maxsize=1024)
+def plan(m, n, dtype, result_dtype, aligned, transposed, precise, multiprocessors, tiling):
+    """The tiling, the grid, and the block and layout of each descriptor."""
 
     def layout(tile, dtype):
-        return gl.NVMMASharedLayout.get_default_for(tile, gl.dtype(dtype), ragged=192 in tile)
+        return gl.NVMMASharedLayout.get_default_for(tile, dtype, ragged=192 in tile)
 
-    a_tile, b_tile = (tiling.m, tiling.k), tiling.b_shape(transposed)
+    tiling = tiling or choose_tiling(m, n, dtype.itemsize, aligned, precise, multiprocessors)
+    tiles = gluon.cdiv(m, tiling.m * tiling.cluster) * gluon.cdiv(n, tiling.n)
+    waves = gluon.cdiv(tiles, multiprocessors // tiling.cluster)
+    grid = (gluon.cdiv(tiles, waves) * tiling.cluster,)  # no more than it takes: idle ones leave power to the rest
+    a_tile, b_tile, c_tile = (tiling.m, tiling.k), tiling.b_shape(transposed), (ROWS.value, PIECE.value)
     b_share = b_tile if tiling.cluster == 1 else (math.gcd(b_tile[0] // tiling.cluster, 256), b_tile[1])
-    return (a_tile, layout(a_tile, dtype)), (b_share, layout(b_tile, dtype)), ((64, 64), layout((64, 64), result_dtype))
+    blocks = (a_tile, layout(a_tile, dtype)), (b_share, layout(b_tile, dtype)), (c_tile, layout(c_tile, result_dtype))
+    return tiling, grid, blocks
 
 
 def launch(a, b, c, transposed=False, precise=False, tiling=None):
     """`c = a @ b`, where B lies in memory as [N, K] if `transposed`."""
-    left, right, out = map(gluon.array_info, (a, b, c))
-    (m, n), multiprocessors = out.shape, gluon.device_of(a).multiprocessors
-    aligned = (left.strides[0] | max(right.strides)) * left.itemsize % 128 == 0
-    tiling = tiling or choose_tiling(m, n, left.itemsize, aligned, precise, multiprocessors)
-    a_block, b_block, c_block = _blocks(tiling, transposed, left.dtype, out.dtype)
-    flip = -1 if transposed else 1
+    left, right, flip = gluon.array_info(a), gluon.array_info(b), -1 if transposed else 1
+    aligned = (left.strides[0] | right.strides[transposed]) * left.itemsize % 128 == 0
+    dtypes, multiprocessors = map(gluon.dtype_of, (a, c)), gluon.device_of(a).multiprocessors
+    tiling, grid, blocks = plan(*c.shape, *dtypes, aligned, transposed, precise, multiprocessors, tiling)
     descriptors = (
-        TensorDescriptor.from_tensor(a, *a_block),
-        TensorDescriptor(b, right.shape[::flip], right.strides[::flip], *b_block),
-        TensorDescriptor.from_tensor(c, *c_block),
+        TensorDescriptor.from_tensor(a, *blocks[0]),
+        TensorDescriptor(b, right.shape[::flip], right.strides[::flip], *blocks[1]),
+        TensorDescriptor.from_tensor(c, *blocks[2]),
     )
-    tiles = gluon.cdiv(m, tiling.m * tiling.cluster) * gluon.cdiv(n, tiling.n)
-    waves = gluon.cdiv(tiles, multiprocessors // tiling.cluster)
-    grid = (gluon.cdiv(tiles, waves) * tiling.cluster,)  # no more than it takes: idle ones leave power to the rest
     return matmul_kernel[grid](*descriptors, tiling, transposed, cluster_size=tiling.cluster, launch_pdl=True)

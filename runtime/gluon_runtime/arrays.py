@@ -83,6 +83,9 @@ class Library:
         view = self.view(array)
         return view.address, view.dtype, view.shape, view.strides
 
+    def place(self, array: Any) -> str:
+        return self.view(array).place
+
     def storage(self, view: ArrayView) -> range:
         return view.span()
 
@@ -163,6 +166,9 @@ class _Torch(Library):
             return array.data_ptr(), _cached_element_type(array.dtype), array.shape, array.stride()
         except RuntimeError:
             return super().glance(array)
+
+    def place(self, array: Any) -> str:
+        return _torch_place(array.device)
 
     def storage(self, view: ArrayView) -> range:
         storage = view.owner.untyped_storage()

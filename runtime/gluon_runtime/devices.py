@@ -205,7 +205,7 @@ def _home(arrays: list[tuple[str, ArrayView]]) -> str | None:
 def device_of(*args: Any) -> Device:
     """The device on which a launch with these arguments would run."""
     if len(args) == 1 and (library := library_of(args[0])):  # wrappers ask this at every call
-        if (place := library.view(args[0]).place) in _opened and not (chosen_device() or environment_choice()):
+        if (place := library.place(args[0])) in _opened and not (chosen_device() or environment_choice()):
             return _opened[place]
     named = (leaf for position, value in enumerate(args) for leaf in leaves(str(position), value))
     return choose_device((name, view) for name, value in named for view in arrays_in([as_operand(value)]))

@@ -72,8 +72,9 @@ def freeze(value: Any) -> Any:
         return kind, value
     if isinstance(value, float):
         return float, value.hex()
-    if isinstance(value, tuple | list):
-        return kind, *map(freeze, value)
+    if isinstance(value, (tuple, list)):
+        kinds = (*map(type, value),)
+        return (kind, kinds, *value) if SIMPLE_TYPES.issuperset(kinds) else (kind, None, *map(freeze, value))
     if hasattr(kind, "__constexpr__"):
         return "constexpr", freeze(value.__constexpr__())
     if isinstance(value, Mapping):
