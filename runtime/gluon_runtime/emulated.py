@@ -17,7 +17,7 @@ from gluon_runtime.program import Param, Program
 
 TARGETS = (
     *("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121"),
-    *("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1200", "gfx1201", "gfx1250"),
+    *("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1200", "gfx1250"),
 )
 
 
