@@ -43,8 +43,7 @@ def _clean_up(module: Module, backend: Backend, observe: Observer) -> Module:
         run(module, context)
         module = observe(name, module) or module
     if backend.spell_out(module):
-        for _, run in passes.CLEANUP:
-            run(module, backend.target)
+        passes.clean_up(module, backend.target)
     return module
 
 

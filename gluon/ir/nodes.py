@@ -87,6 +87,10 @@ class Block:
     def terminator(self) -> Op:
         return self.ops[-1]
 
+    def blocks(self) -> list[Block]:
+        """This block, and every region inside."""
+        return [self, *(region for op in self.walk() for region in op.regions)]
+
     def walk(self) -> Iterator[Op]:
         """Every operation inside, each before those of its regions."""
         stack = [iter(self.ops)]
@@ -130,6 +134,9 @@ class Module:
     @property
     def entry(self) -> Function:
         return next(function for function in self.functions.values() if function.public)
+
+    def blocks(self) -> list[Block]:
+        return [block for function in self.functions.values() for block in function.body.blocks()]
 
     def walk(self) -> Iterator[Op]:
         for function in self.functions.values():

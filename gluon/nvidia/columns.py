@@ -25,7 +25,7 @@ def allocate_columns(module: Module) -> None:
     body = module.entry.body
     if not any(op.kind.needs == "tcgen05" for op in body.walk()):
         return
-    for block in [body, *(region for op in body.walk() for region in op.regions)]:
+    for block in body.blocks():
         _store_initial_values(block)
     _mark_owners(body)
     liveness = Liveness(module.entry)

@@ -9,6 +9,7 @@ from gluon.ir.backend import Site, Target
 from gluon.ir.builder import Builder
 from gluon.ir.declare import OpKind, Trait, op
 from gluon.ir.nodes import Module, Op, Value
+from gluon.ir.ops import constant_of
 from gluon.ir.types import DescriptorType, Type
 from gluon.layouts import gf2
 from gluon.nvidia.tma_plan import tile_spec
@@ -70,11 +71,9 @@ def reinterpret_descriptor(address: DType, *, result: DescriptorType) -> Type:
     return result
 
 
-def _replace_each(module: Module, target: Target, kind: OpKind, replace: Callable[[Builder, Op], Value]) -> bool:
-    """Whether there was any operation of this kind."""
-    blocks = [function.body for function in module.functions.values()]
-    blocks += [region for each in module.walk() for region in each.regions]
-    blocks = [block for block in blocks if any(each.kind is kind for each in block.ops)]
+def _replace_each(module: Module, target: Target, kind: OpKind, replace: Callable[[Builder, Op], None]) -> bool:
+    """The last operation that `replace` builds takes over the result. Says whether there was any to replace."""
+    blocks = [block for block in module.blocks() if any(each.kind is kind for each in block.ops)]
     for block in blocks:
         old, block.ops = block.ops, []
         for each in old:
@@ -89,7 +88,7 @@ def _replace_each(module: Module, target: Target, kind: OpKind, replace: Callabl
     return bool(blocks)
 
 
-def _in_four(b: Builder, op: Op) -> Value:
+def _in_four(b: Builder, op: Op) -> None:
     type, spec = op.result.type, tile_spec(op.result.type)
     box, extents = list(spec.box[::-1]), op["shape"][::-1]
     if spec.fp4_padded:  # such a tensor map counts half bytes
@@ -106,24 +105,23 @@ def _in_four(b: Builder, op: Op) -> Value:
         fill_mode=int(op.attrs["padding"] == "nan"),
     )
     b(tensormap_acquire, address)
-    return b(reinterpret_descriptor, address, result=type)
+    b(reinterpret_descriptor, address, result=type)
 
 
 def _divided(b: Builder, value: Value, divisor: int) -> Value:
     """For a multiple of `divisor`."""
-    if value.op and value.op.kind is ops.muli and (factor := value.op.operands[1].op):
-        if factor.kind is ops.constant and factor.attrs["value"] == divisor:
-            return value.op.operands[0]
+    if value.op and value.op.kind is ops.muli and constant_of(value.op.operands[1]) == divisor:
+        return value.op.operands[0]
     return b(ops.divsi, value, b.constant(divisor, value.type))
 
 
-def _in_one(b: Builder, op: Op) -> Value:
+def _in_one(b: Builder, op: Op) -> None:
     """The descriptor's type already says what the map's box, element type and swizzle are."""
     type, parts = op.result.type, [old for old in b.block.ops if old.operands[:1] == [op["address"]]]
     create = next((old for old in reversed(parts) if old.kind is tensormap_create), None)
     if create is None:
         raise CompilationError("only a tensor map that was created earlier in the same block can become a descriptor")
-    if any(step.op is None or step.op.attrs.get("value") != 1 for step in create["steps"]):
+    if any(constant_of(step) != 1 for step in create["steps"]):
         raise CompilationError("tensor maps that skip elements are not supported")
     b.block.ops = [old for old in b.block.ops if old not in parts or old.kind not in (create.kind, tensormap_acquire)]
     strides = [*(_divided(b, stride, type.dtype.itemsize) for stride in create["strides"][::-1]), b.constant(1, int64)]
@@ -131,7 +129,7 @@ def _in_one(b: Builder, op: Op) -> Value:
     if tile_spec(type).fp4_padded:
         extents[-1] = _divided(b, extents[-1], 2)
     padding = "nan" if create.attrs["fill_mode"] else "zero"
-    return b(ops.make_tensor_descriptor, create["base"], extents, strides, padding=padding, result=type)
+    b(ops.make_tensor_descriptor, create["base"], extents, strides, padding=padding, result=type)
 
 
 def spell_out(module: Module, target: Target) -> bool:

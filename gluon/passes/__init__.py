@@ -27,14 +27,18 @@ CLEANUP: list[tuple[str, Callable[[Module, Target], None]]] = [
 _FOR_THE_PIPELINE = (agent_ops.pipeline, agent_ops.fetch)
 
 
+def clean_up(module: Module, target: Target) -> None:
+    for _, run in CLEANUP:
+        run(module, target)
+
+
 def split_agents(module: Module, backend: Backend) -> None:
     """Runs after `CLEANUP`, and again after itself if the kernel uses `gl.pipeline` or `gl.fetch`."""
     if asked := [op for op in module.entry.body.walk() if op.kind in _FOR_THE_PIPELINE]:
         from gluon.passes.pipeline import split  # few kernels need it
 
         split(module, backend, asked)
-        for _, run in CLEANUP:
-            run(module, backend.target)
+        clean_up(module, backend.target)
 
 
 __all__ = [
@@ -45,6 +49,7 @@ __all__ = [
     "SharedMemory",
     "allocate_shared",
     "analyze_axes",
+    "clean_up",
     "insert_barriers",
     "plan_module",
     "split_agents",

@@ -13,11 +13,11 @@ from gluon.core.dtypes import DType, PointerType
 from gluon.ir import ops
 from gluon.ir.declare import OpKind, Trait
 from gluon.ir.nodes import Function, Module, Op, Value
+from gluon.ir.ops import constant_of
 from gluon.ir.types import TensorType, element
 from gluon.layouts import gf2
 from gluon.layouts.linear import dim_shift, padded_shape
 from gluon.passes.dataflow import Analysis
-from gluon.passes.editing import constant_of
 from gluon.passes.integers import FOLDS, fold
 
 ANY = 1 << 32  # the divisibility of zero

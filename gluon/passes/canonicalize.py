@@ -10,8 +10,9 @@ from gluon.ir import ops
 from gluon.ir.backend import Target
 from gluon.ir.declare import OpKind, Trait
 from gluon.ir.nodes import Block, Module, Op, Value
+from gluon.ir.ops import constant_of
 from gluon.ir.types import TensorType, element
-from gluon.passes.editing import Replacements, constant_of, handed, has_hints, set_handed
+from gluon.passes.editing import Replacements, handed, has_hints, set_handed
 from gluon.passes.integers import COMPARISONS, wrap
 
 # The right operand that leaves the left one as it is

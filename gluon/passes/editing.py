@@ -33,12 +33,6 @@ def has_hints(op: Op) -> bool:
     return op.tags is not None and any(hint in op.tags for hint in HINTS)
 
 
-def constant_of(value: Value) -> Any:
-    """The number that a constant holds, or None."""
-    op = value.op
-    return op.attrs["value"] if op is not None and op.kind is ops.constant else None
-
-
 def effects(op: Op) -> Iterator[tuple[Value, Effect]]:
     """Each view of on-chip memory that `op` touches, and how."""
     kind = op.kind

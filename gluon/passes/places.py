@@ -8,11 +8,11 @@ from typing import NamedTuple
 from gluon.ir import ops
 from gluon.ir.declare import Trait
 from gluon.ir.nodes import Function, Op, Value
+from gluon.ir.ops import constant_of
 from gluon.ir.types import MemDescType, SharedType
 from gluon.layouts import gf2, views
 from gluon.layouts.linear import flatten
 from gluon.passes.dataflow import Analysis
-from gluon.passes.editing import constant_of
 
 
 class Place(NamedTuple):

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from gluon.core.dtypes import DType
 from gluon.ir import ops
 from gluon.ir.nodes import Op, Value
+from gluon.ir.ops import constant_of
 from gluon.ir.types import SharedType
 from gluon.layouts import gf2
-from gluon.passes.editing import constant_of, handed
+from gluon.passes.editing import handed
 
 _WITHIN_A_STAGE = (ops.memdesc_trans, ops.memdesc_subslice, ops.memdesc_reshape)
 

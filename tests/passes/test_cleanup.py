@@ -3,9 +3,9 @@ import pytest
 import gluon
 import gluon.language as gl
 from gluon.ir import ops
+from gluon.ir.ops import constant_of
 from gluon.ir.text import parse_module
 from gluon.passes import CLEANUP
-from gluon.passes.editing import constant_of
 from support.planning import BACKEND, cleaned, find
 
 LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))

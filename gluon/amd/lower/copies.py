@@ -14,9 +14,9 @@ from gluon.codegen.lower.shared import place_tile, view_address
 from gluon.codegen.values import GLOBAL, TRUE, Reg, Tile, const, i32
 from gluon.ir import ops
 from gluon.ir.nodes import Op
+from gluon.ir.ops import constant_of
 from gluon.layouts import gf2
 from gluon.layouts.access import VECTOR_BYTES
-from gluon.passes.editing import constant_of
 
 _ONLY_VMCNT = 0x0F70  # leaves the other counters of gfx9's s_waitcnt at their most
 

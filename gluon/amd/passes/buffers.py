@@ -16,9 +16,10 @@ from gluon.ir import ops
 from gluon.ir.backend import Site
 from gluon.ir.builder import Builder
 from gluon.ir.nodes import Block, Function, Op, Value
+from gluon.ir.ops import constant_of
 from gluon.ir.types import TensorType, element, like
 from gluon.passes.axis import AxisInfo
-from gluon.passes.editing import constant_of, handed, set_handed
+from gluon.passes.editing import handed, set_handed
 
 _RESHAPES = (ops.broadcast, ops.expand_dims, ops.convert_layout, ops.reshape, ops.trans)
 _REACH = 1 << 31

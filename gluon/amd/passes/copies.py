@@ -89,7 +89,7 @@ class _Relayout:
     """Makes copies of tiles in other layouts. Each stands right after its original."""
 
     def __init__(self, body: Block) -> None:
-        self.blocks = [body, *(region for op in body.walk() for region in op.regions)]
+        self.blocks = body.blocks()
         self.homes = {arg: block for block in self.blocks for arg in block.args}
         self.loops = {op.regions[0]: op for op in body.walk() if op.kind is ops.for_}
         self.after: dict[Op | Block, list[Op]] = defaultdict(list)

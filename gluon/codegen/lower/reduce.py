@@ -85,7 +85,7 @@ def _single_op(op: Op) -> OpKind | None:
 def _within_warp(e: Emitter, op: Op, layout: LinearLayout, tiles: list[Held]) -> list[Held]:
     along = dim_mask(layout.shape, op.attrs["axis"])
     totals: dict[int, Tile] = {}
-    # One chain a row, in order. A tree has less latency, but made attention kernels 5 to 10% slower on an H100.
+    # One chain a row, in order. A tree has less latency, but made attention kernels up to 11% slower on an H100.
     for index, item in sorted(zipped(tiles).items()):
         row = index & ~along
         totals[row] = combine(e, op, totals[row], item) if row in totals else item

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable
+from typing import Any
 
 from gluon.core.dtypes import DType, int1
 from gluon.core.errors import CompilationError
 from gluon.ir.backend import Site
 from gluon.ir.declare import OpKind, Trait, op
+from gluon.ir.nodes import Value
 from gluon.ir.ops.rules import check_alike, check_choice, check_mask
 from gluon.ir.syntax import RESULT_DTYPE, Enum, Syntax
 from gluon.ir.types import Data, TensorType, Type, element, like
@@ -254,3 +256,9 @@ def inline_asm(
 
 def _asm_registers(type: Data, pack: int) -> int:
     return pack // min(max(32 // max(element(type).primitive_bitwidth, 8), 1), pack)
+
+
+def constant_of(value: Value) -> Any:
+    """The number that a constant holds, or None."""
+    op = value.op
+    return op.attrs["value"] if op is not None and op.kind is constant else None

@@ -32,8 +32,7 @@ _KEEP_ORDER = "pmevent 0"
 
 def make_asynchronous(module: Module) -> None:
     """Gives each synchronous product its wait, so that the later passes know only one form."""
-    blocks = [function.body for function in module.functions.values()]
-    for block in blocks + [region for op in module.walk() for region in op.regions]:
+    for block in module.blocks():
         _add_waits(block)
 
 

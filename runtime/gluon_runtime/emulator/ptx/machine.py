@@ -84,9 +84,6 @@ class Machine(Cohort):
         if self.tensor_memory:
             self.tensor_memory.reset()
 
-    def rank_of(self, warp: int) -> int:
-        return warp // self.warps_per_cta % self.cluster_size
-
     def reach(self, warp: int, place: int, stamp: int) -> None:
         """Note an access to a place in shared memory, in case it lies in another CTA."""
         if self.cluster_size > 1 and (cta := place // self.shared.stride) != warp // self.warps_per_cta:
