@@ -102,6 +102,8 @@ def _verify_block(block: Block, visible: set[Value], site: Site, module: Module)
             verify_op(op, site)
             if op.kind is ops.call:
                 _verify_call(op, module)
+            elif op.kind is ops.memdesc_reinterpret:
+                ops.check_reach(op)
         visible.update(op.results)
     visible.difference_update(block.args, (result for op in block.ops for result in op.results))
 

@@ -128,8 +128,7 @@ class shared_memory_descriptor(memory_descriptor):
         dtype = expect.dtype(self.dtype if dtype is None else dtype)
         result = _buffer_type(dtype, self.shape if shape is None else shape, self.layout if layout is None else layout)
         view = emit(ops.memdesc_reinterpret, self.handle, result=result)
-        if result.nbytes > (room := _room(self.handle)):
-            raise CompilationError(f"the new view's size, {result.nbytes} bytes, exceeds the buffer's {room}")
+        ops.check_reach(view.op)
         return shared_memory_descriptor(view, dtype)
 
     reinterpret = _reinterpret
@@ -137,17 +136,6 @@ class shared_memory_descriptor(memory_descriptor):
     def _keep_alive(self) -> None:
         """Keeps other buffers out of this one's bytes up to here."""
         emit(ops.local_dealloc, self.handle)
-
-
-def _room(view: Value) -> int:
-    """The most bytes that can lie between the start of a view and the end of its buffer."""
-    if view.op is None or view.op.kind is not ops.memdesc_index:
-        return view.type.nbytes
-    ring, index = view.op.operands
-    if ring.type.rank == ring.type.layout.rank:  # a row of a tile
-        return view.type.nbytes
-    stage = index.op.attrs["value"] if index.op and index.op.kind is ops.constant else 0
-    return _room(ring) - stage * prod(view.type.shape[: -ring.type.layout.rank]) * ring.type.stage_bytes
 
 
 def buffer(value: Any, what: str) -> shared_memory_descriptor:

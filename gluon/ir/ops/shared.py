@@ -6,6 +6,8 @@ from gluon.core.dtypes import DType, int32
 from gluon.core.errors import CompilationError
 from gluon.ir.backend import Site
 from gluon.ir.declare import Keeps, Reads, Trait, Writes, WritesAsync, op
+from gluon.ir.nodes import Op, Value
+from gluon.ir.ops.arith import constant_of
 from gluon.ir.ops.memory import EVICTION, LOAD_CACHE, pointee
 from gluon.ir.ops.rules import check_choice, check_dtype, check_mask, check_order, check_transfer
 from gluon.ir.ops.spellings import (
@@ -119,6 +121,24 @@ def memdesc_reinterpret(src: MemDescType, *, result: MemDescType, site: Site) ->
     if isinstance(result, SharedType):
         check_buffer(result, site)
     return result
+
+
+def check_reach(reinterpret: Op) -> None:
+    """A stage may be reinterpreted together with later ones, which only its origin tells, and not its type."""
+    result = reinterpret.result.type
+    if isinstance(result, SharedType) and result.nbytes > (room := _room(reinterpret["src"])):
+        raise CompilationError(f"the new view's size, {result.nbytes} bytes, exceeds the buffer's {room}")
+
+
+def _room(view: Value) -> int:
+    """The most bytes that can lie between the start of a view and the end of its buffer."""
+    if view.op is None or view.op.kind is not memdesc_index:
+        return view.type.nbytes
+    ring, index = view.op.operands
+    if ring.type.rank == ring.type.layout.rank:  # a row of a tile
+        return view.type.nbytes
+    stages = (constant_of(index) or 0) * prod(view.type.shape[: -ring.type.layout.rank])
+    return _room(ring) - stages * ring.type.stage_bytes
 
 
 @op(

@@ -84,3 +84,12 @@ def test_a_tensor_map_from_elsewhere_is_refused(compile_text):
     body = f"%d = ttng.reinterpret_tensor_descriptor %x : !tt.ptr<i8> to !tt.tensordesc<tensor<8x8xf32, {layout}>>"
     with pytest.raises(gluon.CompilationError, match="(?s)created earlier in the same block.*k.ttgir:3:6"):
         compile_text(body + "\ntt.return", "%x: !tt.ptr<i8>", "")
+
+
+def test_a_reinterpreted_view_must_fit_its_buffer(compile_text):
+    layout = "#ttg.swizzled_shared<{vec = 1, perPhase = 1, maxPhase = 1, order = [0]}>"
+    small, large = (f"!ttg.memdesc<{size}xi32, {layout}, #ttg.shared_memory, mutable>" for size in (128, 256))
+    with pytest.raises(gluon.CompilationError, match="1024 bytes, exceeds the buffer's 512"):
+        compile_text(
+            f"%a = ttg.local_alloc : () -> {small}\n%b = ttg.memdesc_reinterpret %a : {small} -> {large}\ntt.return"
+        )
