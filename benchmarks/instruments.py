@@ -3,8 +3,8 @@
     python benchmarks/instruments.py          # times; needs a Hopper GPU and torch
     python benchmarks/instruments.py --code   # registers, spills and the assembler's notes; needs no GPU
 
-An instrumented launch waits for its kernel, and then reads what it has left. So there are two figures: the kernel's own
-time, between two events right around it, and the time of the whole call on the host's clock.
+An instrumented launch also does more on the host, and a sanitized one waits for its kernel. So there are two figures:
+the kernel's own time, and that of the whole call.
 """
 
 import statistics
@@ -14,18 +14,17 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
+from itertools import product
 from unittest.mock import patch
 
 import numpy as np
 
 import gluon
 from gluon import kernels
-from gluon_runtime.dispatch import forget_all
-from gluon_runtime.gpu import GpuExecutable
 
 TARGETS = {"profile": 1.05, "sanitize": 2.0}  # the most that each may slow a kernel down
 MODES = {"plain": nullcontext, "profile": gluon.profile, "sanitize": partial(gluon.settings.using, sanitize=True)}
-ROUNDS = 15
+ROUNDS, CALLS = 7, 15
 
 
 def cases(new: Callable[..., object]) -> Iterator[tuple[str, Callable[[], object]]]:
@@ -37,32 +36,36 @@ def cases(new: Callable[..., object]) -> Iterator[tuple[str, Callable[[], object
         yield f"attention, head {size}{', causal' * causal}", partial(kernels.attention, *arrays, causal=causal)
 
 
-def seconds(call: Callable[[], object], mode: str) -> tuple[float, float]:
-    """Of the call's kernels, and of the call. The head start keeps the launch's latency out of the first."""
+def kernel_seconds(call: Callable[[], object]) -> dict[str, float]:
+    """By mode, as the driver's tracing reports them. The calls take turns, and each starts on an idle GPU."""
     import torch
 
-    events, launcher = [], GpuExecutable.launcher
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        for _, mode in product(range(ROUNDS), MODES):
+            with MODES[mode]():
+                call()
+            torch.cuda.synchronize()
+    on_gpu = (event for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    spans = sorted((e.time_range.start, e.time_range.elapsed_us()) for e in on_gpu if not e.name.startswith("Mem"))
+    seconds = np.array(spans)[:, 1].reshape(ROUNDS, len(MODES), -1).sum(2) / 1e6
+    return dict(zip(MODES, np.median(seconds, 0)))
 
-    def timed(launch, *args):
-        events.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
-        torch.cuda._sleep(1_000_000)
-        events[-1][0].record()
-        launch(*args)
-        events[-1][1].record()
 
-    # Under a setting, the library's calls take no short cut. The fast paths must not keep the wrapper either.
-    with MODES[mode](), gluon.settings.using(verify=False):
-        with patch.object(GpuExecutable, "launcher", lambda *args: partial(timed, launcher(*args))):
+def call_seconds(call: Callable[[], object]) -> dict[str, float]:
+    """By mode, on the host's clock, in a run of calls that are all recorded. Reading the profile does not count."""
+    import torch
+
+    times: dict[str, list[float]] = {mode: [] for mode in MODES}
+    for _, mode in product(range(ROUNDS), MODES):
+        with MODES[mode]():
             call()
-        forget_all()
-    with MODES[mode]():
-        call()
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        whole = time.perf_counter() - began
-    return sum(start.elapsed_time(end) for start, end in events) / 1e3, whole
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            for _ in range(CALLS):
+                call()
+            torch.cuda.synchronize()
+            times[mode].append((time.perf_counter() - began) / CALLS)
+    return {mode: statistics.median(each) for mode, each in times.items()}
 
 
 def print_times() -> bool:
@@ -71,12 +74,10 @@ def print_times() -> bool:
 
     require_gpu()
     print(f"On {torch.cuda.get_device_name()}, medians of {ROUNDS} rounds")
-    is_met = True
-    for name, call in cases(partial(torch.randn, device="cuda", dtype=torch.bfloat16)):
-        rounds = [{mode: seconds(call, mode) for mode in MODES} for _ in range(ROUNDS + 1)][1:]
-        kernel, whole = (
-            {mode: statistics.median(each[mode][i] for each in rounds) for mode in MODES} for i in range(2)
-        )
+    calls, is_met = dict(cases(partial(torch.randn, device="cuda", dtype=torch.bfloat16))), True
+    wholes = {name: call_seconds(call) for name, call in calls.items()}  # first, since tracing slows later launches
+    for name, call in calls.items():
+        kernel, whole = kernel_seconds(call), wholes[name]
         print(f"{name:28}{kernel['plain'] * 1e6:8.0f} us", end="")
         for mode, most in TARGETS.items():
             is_met &= (ratio := kernel[mode] / kernel["plain"]) <= most

@@ -10,6 +10,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from gluon_runtime import probes
+from gluon_runtime.environment import is_on
+
 __all__ = ["Settings", "current", "using"]
 
 Hook = Callable[[str, Any], Any]
@@ -50,13 +53,9 @@ def _folder(value: str | os.PathLike[str] | None) -> Path | None:
     return Path(os.path.abspath(os.path.expanduser(value))) if value else None
 
 
-def _flag(variable: str, default: str) -> bool:
-    return (os.environ.get(variable) or default).lower() not in ("0", "false", "no", "off")
-
-
 def sanitizes() -> bool:
     """The field `sanitize` alone, which is quicker to find."""
-    return bool(dict(changes()).get("sanitize", _flag("GLUON_SANITIZE", "0")))
+    return bool(dict(changes()).get("sanitize", probes.sanitizes()))
 
 
 def current() -> Settings:
@@ -66,8 +65,8 @@ def current() -> Settings:
         "cache_dir": _folder(os.environ.get("GLUON_CACHE_DIR") or default_cache),
         "dump_dir": _folder(os.environ.get("GLUON_DUMP_DIR")),
         "override_dir": _folder(os.environ.get("GLUON_OVERRIDE_DIR")),
-        "verify": _flag("GLUON_VERIFY", "0"),
-        "strict_constexprs": _flag("GLUON_STRICT_CONSTEXPRS", "1"),
+        "verify": is_on("GLUON_VERIFY"),
+        "strict_constexprs": is_on("GLUON_STRICT_CONSTEXPRS", default=True),
         "sanitize": sanitizes(),
     }
     return Settings(**found | dict(changes()))

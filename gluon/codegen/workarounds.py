@@ -104,6 +104,13 @@ PTXAS_OVERLAPS_PRODUCTS = Workaround(
     affects="ptxas 13",
     source="Spills in a block-scaled fp8 loop on tiles of 128 x 256",
 )
+PTXAS_LEAVES_WARPS_DIVERGED = Workaround(
+    fault="Where a branch with early exits ends in a divergent instruction, such as one thread's atomic, the warp is "
+    "not reconverged. It then arrives twice at the next barrier, and hangs.",
+    remedy="In a sanitized kernel, which has exits everywhere, end each branch and loop body with bar.warp.sync.",
+    affects="ptxas 12.8 and 13.5, and probably all",
+    source="A hang on an H100, and the missing BSYNC in its SASS",
+)
 CLUSTER_TMA_CALLS_THE_DRIVER = Workaround(
     fault="A TMA load to .shared::cluster becomes a call into the driver, and the kernel loses its setmaxnreg.",
     remedy="Load to .shared::cta. Where the layout decides a multicast, each CTA loads its own copy.",

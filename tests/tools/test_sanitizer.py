@@ -5,6 +5,8 @@ the way in which the kernel wound down: a barrier that never opens, a race, or t
 """
 
 import faulthandler
+import re
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -18,6 +20,7 @@ from gluon import kernels
 from gluon.language.amd import gfx1250
 from gluon.language.nvidia import blackwell
 from gluon.language.nvidia.hopper import bulk, cluster, mbarrier, named_barrier, tma, warpgroup_mma
+from gluon.nvidia import toolkit
 from gluon.nvidia.hopper import TensorDescriptor
 from gluon.pipeline import Channel
 from gluon_runtime import emulator
@@ -311,24 +314,34 @@ def test_a_failed_assertion_ends_the_kernel_and_a_sum_may_still_wrap(vendor):
     assert not out.any()
 
 
+@gluon.jit
+def spin(flag, culprit, POLLS: gl.constexpr):
+    if gl.program_id(0) == 2:
+        assert culprit != 2
+        gl.atomic_xchg(flag, 1)
+    elif POLLS:
+        gl.atomic_poll(flag, 1)
+    else:
+        while gl.atomic_add(flag, 0) == 0:
+            pass
+
+
 @slow
 @BOTH
 @pytest.mark.parametrize("polls", [False, True])
 def test_programs_that_spin_on_the_culprit_end_too(vendor, polls):
-    @gluon.jit
-    def kernel(flag, culprit, POLLS: gl.constexpr):
-        if gl.program_id(0) == 2:
-            assert culprit != 2
-            gl.atomic_xchg(flag, 1)
-        elif POLLS:
-            gl.atomic_poll(flag, 1)
-        else:
-            while gl.atomic_add(flag, 0) == 0:
-                pass
-
-    kernel[(3,)](np.zeros(1, "int32"), 7, polls, sanitize=True)
-    launch = lambda: kernel[(3,)](np.zeros(1, "int32"), 2, polls, sanitize=True)  # noqa: E731
+    spin[(3,)](np.zeros(1, "int32"), 7, polls, sanitize=True)
+    launch = lambda: spin[(3,)](np.zeros(1, "int32"), 2, polls, sanitize=True)  # noqa: E731
     fault("assert", launch, "culprit != 2", "CTA (2, 0, 0)")
+
+
+@slow
+@hopper
+def test_a_warp_reconverges_between_one_threads_atomic_and_the_next_vote(tmp_path):
+    nvdisasm = next(toolkit._files("bin", "nvdisasm"), None) or pytest.skip("needs nvdisasm")
+    (tmp_path / "k.cubin").write_bytes(spin.warmup(np.zeros(1, "int32"), 7, False, sanitize=True).asm["cubin"])
+    listing = subprocess.run([nvdisasm, "-c", tmp_path / "k.cubin"], capture_output=True, text=True, check=True).stdout
+    assert re.search(r"(?s)ATOMG\.E\.EXCH.*?(BSYNC|WARPSYNC|BAR\.RED)", listing)[1] != "BAR.RED"
 
 
 # Hangs

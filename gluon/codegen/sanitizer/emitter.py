@@ -36,7 +36,7 @@ class Sanitizer(Machine):
         self.report = self.unit.probes.parameter(formats.REPORT)
         self._fault, self._seen = self.variable("i32"), self.variable("i64")  # 1 + the probe that this thread failed
         self._place, self._iterations = self.variable("i32"), self.variable("i32")
-        self._apart = 0  # the combiners and mapped functions around, in which the lanes of a warp go their own ways
+        self.divergent_regions = 0  # the enclosing combiners and mapped functions, in which lanes may diverge
         self._has_noted = False
         self._exits: dict[tuple[Any, ...], str] = {}
 
@@ -46,16 +46,16 @@ class Sanitizer(Machine):
         outer, self.op = self.op, op
         self.debug = self.unit.line_info(op, self.subprogram, self.partition)
         checks = checks_of(self, op)
-        if checks and self._apart:
+        if checks and self.divergent_regions:
             self._lower_unless(op, checks)
         else:
             for check in checks:
                 self.stop_if(self.in_any_lane(check.fails), partial(self._note, check))
-            self._apart += bool(op.kind.traits & Trait.ISOLATED)
+            self.divergent_regions += bool(op.kind.traits & Trait.ISOLATED)
             super().lower_op(op)
-            self._apart -= bool(op.kind.traits & Trait.ISOLATED)
+            self.divergent_regions -= bool(op.kind.traits & Trait.ISOLATED)
         poison(self, op)
-        if self._has_noted and not self._apart:
+        if self._has_noted and not self.divergent_regions:
             self._has_noted = False
             self.stop_if(self.in_any_lane(self.compare("ne", self.load("i32", self._fault), 0)))
             self.store(i32(0), self._fault)  # tells LLVM that no register need hold it
@@ -103,11 +103,11 @@ class Sanitizer(Machine):
         is_test = block.terminator.kind is ops.condition
         if block is self.function.body:
             self.heed()
-        elif is_test and not self._apart:
+        elif is_test and not self.divergent_regions:
             self.store(count := self._counted(self.load("i32", self._iterations)), self._iterations)
             self.when(self.compare("eq", count, 0), self.heed)
         results = super().lower_block(block, args)
-        if is_test and self._apart:
+        if is_test and self.divergent_regions:
             results[0] = [self.and_(results[0][0], self.compare("eq", self.load("i32", self._fault), 0))]
         return results
 

@@ -96,6 +96,9 @@ class NvidiaSanitizer(Sanitizer, NvidiaEmitter):
                 outer, self.op = self.op, block.terminator
                 self.barrier()
                 self.op = outer
+            elif not self.divergent_regions:
+                # See workarounds.PTXAS_LEAVES_WARPS_DIVERGED. The comment keeps LLVM from merging the two arms' ends.
+                Asm(self).run(f"bar.warp.sync 0xffffffff; // {self.label}")
         return results
 
     def lower_op(self, op: Op) -> None:

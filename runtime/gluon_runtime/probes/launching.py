@@ -1,4 +1,4 @@
-"""Launches an instrumented kernel: fills in its extra parameters, waits for it, and reads what it has left."""
+"""Launches an instrumented kernel: fills in its extra parameters, and reads what it has written to them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gluon_runtime.arrays import HOST, ArrayView, array_info
+from gluon_runtime.arrays import HOST, array_info
 from gluon_runtime.descriptor import DescriptorView
 from gluon_runtime.devices import Device
 from gluon_runtime.errors import KernelFault, LaunchError
@@ -47,27 +47,39 @@ def time_limit() -> float:
 
 
 class _Memory:
-    """Bytes that a kernel and the host share. The first `zeros` are cleared."""
+    """Bytes that a kernel writes and the host reads."""
 
-    def __init__(self, gpu: Gpu | None, stream: int, size: int, zeros: int, spare: Any) -> None:
-        self.gpu, self.stream = gpu, stream
-        if gpu:
-            self.array: Any = spare if spare and spare.nbytes >= size else gpu.empty(size, "u8")
-            gpu.call("MemsetD8Async", self.array.address, 0, zeros, stream)
+    def __init__(self, gpu: Gpu | None, size: int) -> None:
+        self.gpu, self.size = gpu, size
+        self.array: Any = gpu.empty(size, "u8") if gpu else np.zeros(size, np.uint8)
+        self.view = array_info(self.array)
+
+    def clear(self, size: int, stream: int) -> None:
+        if self.gpu:
+            self.gpu.call("MemsetD8Async", self.array.address, 0, size, stream)
         else:
-            self.array = np.zeros(size, np.uint8)
+            self.array[:size] = 0
 
-    def view(self) -> ArrayView:
-        return array_info(self.array)
-
-    def read(self, start: int, size: int) -> bytes:
-        """Once the launch has ended."""
+    def read(self, start: int, size: int, stream: int = 0) -> bytes:
+        """After the work on `stream`."""
         if not self.gpu:
             return self.array[start : start + size].tobytes()
         result = np.empty(size, np.uint8)
-        self.gpu.copy(result.ctypes.data, self.array.address + start, size, self.stream)
-        self.gpu.wait_for(self.stream)
+        self.gpu.copy(result.ctypes.data, self.array.address + start, size, stream)
+        self.gpu.wait_for(stream)
         return result.tobytes()
+
+    def reader_after(self, stream: int) -> recording.Reader:
+        """The stream may be gone by the time of reading, so an event stands for its present work."""
+        if not self.gpu:
+            return self.read
+        (ended := self.gpu.event()).record(stream)
+
+        def read(start: int, size: int) -> bytes:
+            ended.synchronize()
+            return self.read(start, size)
+
+        return read
 
 
 class Instrumented:
@@ -77,7 +89,7 @@ class Instrumented:
         assert program.probes
         self.device, self.program, self.probes, self._run = device, program, program.probes, run
         self.gpu = device if isinstance(device, Gpu) else None
-        self._spare: dict[str, Any] = {}  # allocating and freeing would wait for the whole GPU at each launch
+        self._spare: dict[str, _Memory] = {}  # freeing the report would wait for the whole GPU at each launch
 
     def launcher(self, passed: tuple[bool, ...]) -> None:
         """Raw addresses do not tell where their arrays end."""
@@ -102,14 +114,6 @@ class Instrumented:
         return own
 
     @contextmanager
-    def _memory(self, name: str, values: dict[str, Operand], stream: int, size: int, zeros: int) -> Iterator[_Memory]:
-        memory = _Memory(self.gpu, stream, size, zeros, self._spare.pop(name, None))
-        values[name] = memory.view()
-        yield memory
-        if self.gpu and name == formats.REPORT:
-            self._spare[name] = memory.array
-
-    @contextmanager
     def _checks(
         self, grid: Grid, operands: Sequence[Operand], values: dict[str, Operand], stream: int, is_captured: bool
     ) -> Iterator[None]:
@@ -125,34 +129,38 @@ class Instrumented:
         values |= _bounds(operands)
         values |= {formats.LIMIT: int(limit * 1e9) // formats.TICK, formats.GRACE: int(_GRACE * 1e9) // formats.TICK}
         size = formats.WORDS_AT + self.probes.cta_bytes * math.prod(grid) * self.program.metadata.num_ctas
-        with self._memory(formats.REPORT, values, stream, size, size) as report:
-            try:
-                yield
-            except KernelFault as later:  # The emulator may object to what follows the first fault.
-                if first := self._fault(report, operands, limit):
-                    raise first from later
-                raise
-            fault = self._fault(report, operands, limit)
-        if fault:
-            raise fault
+        spare = self._spare.pop(formats.REPORT, None)  # so that no two threads share it
+        report = spare if spare and spare.size >= size else _Memory(self.gpu, size)
+        report.clear(size, stream)
+        values[formats.REPORT] = report.view
 
-    def _fault(self, report: _Memory, operands: Sequence[Operand], limit: float) -> KernelFault | None:
-        return faults.explain(self.program, operands, report.read(0, formats.WORDS_AT), limit)
+        def fault() -> KernelFault | None:
+            written = report.read(0, formats.WORDS_AT, stream)
+            self._spare[formats.REPORT] = report
+            return faults.explain(self.program, operands, written, limit)
+
+        try:
+            yield
+        except KernelFault as later:  # The emulator may object to what follows the first fault.
+            if first := fault():
+                raise first from later
+            raise
+        if first := fault():
+            raise first
 
     @contextmanager
     def _timeline(self, grid: Grid, values: dict[str, Operand], stream: int, is_captured: bool) -> Iterator[None]:
         values |= {formats.TIMELINE: None, formats.CAPACITY: 0, formats.STEP: 1, formats.CLUSTERS: 0}
-        if formats.TIMELINE not in self.probes.params:
+        is_timed = formats.TIMELINE in self.probes.params
+        record = recording.start(self.device, self.program, grid, is_captured) if is_timed else None
+        if record is None:
             yield
             return
-        plan = recording.plan(self.device, self.program, grid, is_captured)
-        if plan is None:
-            yield
-            return
-        values |= {formats.CAPACITY: plan.capacity, formats.STEP: plan.step, formats.CLUSTERS: plan.clusters}
-        with self._memory(formats.TIMELINE, values, stream, plan.size, plan.header_bytes) as memory:
-            yield
-            plan.collect(memory.read)
+        (memory := _Memory(self.gpu, record.size)).clear(record.header_bytes, stream)
+        values |= {formats.TIMELINE: memory.view, formats.CAPACITY: record.capacity}
+        values |= {formats.STEP: record.step, formats.CLUSTERS: record.clusters}
+        yield
+        record.submit(memory.reader_after(stream))
 
 
 def _bounds(operands: Sequence[Operand]) -> dict[str, Operand]:

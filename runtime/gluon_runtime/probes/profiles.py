@@ -12,19 +12,20 @@ from gluon_runtime import dispatch
 
 if TYPE_CHECKING:
     from gluon_runtime.kernel import Kernel
-    from gluon_runtime.probes.recording import Launch
+    from gluon_runtime.probes.recording import Launch, Recording
     from gluon_runtime.probes.table import Row
 
 K = TypeVar("K", bound="Kernel")
 # Not a context variable: frameworks launch from threads of their own, as torch does in a backward pass.
 active: list[Profile] = []
+_MOST_UNREAD_BYTES = 1 << 28  # of timelines on the GPU, beyond which a launch waits, reads and frees them
 
 
 class Profile:
     """What `gluon.profile()` has recorded. `print` shows who waits for whom.
 
-    `events`, `ctas` and `launches` are the limits that `gluon.profile` takes. The attribute `launches` has the recorded
-    launches with their timelines, and `skipped` counts the others by kernel and reason.
+    `events`, `ctas` and `launches` are the limits that `gluon.profile` takes. The attribute `skipped` counts the
+    launches that were not recorded, by kernel and reason.
     """
 
     def __init__(self, events: int = 4096, ctas: int = 32, launches: int = 16) -> None:
@@ -32,7 +33,9 @@ class Profile:
             if type(value) is not int or value < 1:
                 raise ValueError(f"{name} must be a positive integer, not {value!r}")
         self.most_events, self.most_ctas, self.most_launches = events, ctas, launches
-        self.launches: list[Launch] = []
+        self._recordings: list[Recording] = []
+        self._counts: Counter[str] = Counter()
+        self._unread_bytes = 0
         self.skipped: Counter[tuple[str, str]] = Counter()
 
     def __enter__(self) -> Self:
@@ -45,12 +48,28 @@ class Profile:
     def __exit__(self, *exception: object) -> None:
         active.remove(self)
 
-    def has_room(self, kernel: str) -> bool:
-        return sum(launch.kernel == kernel for launch in self.launches) < self.most_launches
+    def _wants(self, kernel: str) -> bool:
+        return self._counts[kernel] < self.most_launches
+
+    def _add(self, recording: Recording) -> None:
+        self._recordings.append(recording)
+        self._counts[recording.name] += 1
+        self._unread_bytes += recording.size
+        if self._unread_bytes > _MOST_UNREAD_BYTES:
+            self._read()
+
+    def _read(self) -> list[Launch]:
+        self._unread_bytes = 0
+        return [recording.launch() for recording in self._recordings]
+
+    @property
+    def launches(self) -> list[Launch]:
+        """The recorded launches with their timelines. Like the table and the files, this waits for their kernels."""
+        return self._read()
 
     @property
     def lost(self) -> int:
-        """The events of recorded CTAs for which there was no room."""
+        """The events of recorded CTAs for which the buffers were too small."""
         return sum(timeline.lost for launch in self.launches for timeline in launch.timelines)
 
     def rows(self) -> list[Row]:
@@ -65,7 +84,7 @@ class Profile:
         return text(self)
 
     def __repr__(self) -> str:
-        return f"<profile of {len(self.launches)} launches>"
+        return f"<profile of {len(self._recordings)} launches>"
 
     def save(self, path: str | os.PathLike[str], launch: int = -1, cta: tuple[int, ...] | None = None) -> None:
         """Writes to `path` a Chrome trace of all launches (.json), or a picture of one CTA against time (.svg).
@@ -87,8 +106,7 @@ class Profile:
 def profile(events: int = 4096, ctas: int = 32, launches: int = 16) -> Profile:
     """`with gluon.profile() as profile:` records where the kernels launched inside wait, in all threads.
 
-    For each partition it times every wait, and every `gl.scope`. A recorded launch returns when its kernel has ended.
-    What exceeds a limit is counted, and not recorded.
+    For each partition it times every wait, and every `gl.scope`. What exceeds a limit is counted, and not recorded.
 
     Args:
         events: The waits and scopes to keep for each partition of a CTA.
@@ -102,7 +120,7 @@ def profile(events: int = 4096, ctas: int = 32, launches: int = 16) -> Profile:
 
 def to_launch(kernel: K) -> K:
     """The kernel to run in place of `kernel` while a profile is recording."""
-    if not active[-1].has_room(kernel.name):
+    if not active[-1]._wants(kernel.name):
         reason = f"only the first {active[-1].most_launches} are kept"
     elif (timed := kernel._with_timeline())._has_timeline:
         return timed

@@ -37,7 +37,7 @@ class Timeline:
     partition: str
     start: int  # like `end`, from the start of the CTA
     end: int
-    recorded: int  # its time up to the last edge that there was room for
+    recorded: int  # its time up to the last edge that was stored
     lost: int  # events
     cta_start: int  # nanoseconds on the device's steady clock
     table: tuple[Probe, ...]
@@ -57,13 +57,18 @@ class Launch:
     timelines: tuple[Timeline, ...]
 
 
-class Plan:
-    """Records whole clusters, spread evenly over the grid."""
+class Recording:
+    """The timelines of one launch: those of whole clusters, spread evenly over the grid.
+
+    They stay on the device until someone asks for them, so that profiled launches queue up as plain ones do.
+    """
 
     def __init__(self, device: Device, program: Program, grid: Grid) -> None:
         assert program.probes
         metadata, profile = program.metadata, active[-1]
-        self.device, self.name, self.probes, self.profiles = device, metadata.name, program.probes, tuple(active)
+        self.device, self.name, self.probes = device, metadata.name, program.probes
+        self._profiles = tuple(active)
+        self._result: Reader | Launch | None = None
         self.grid = (grid[0] * metadata.num_ctas, grid[1], grid[2])
         self.cluster_ctas = metadata.num_ctas * metadata.cluster_size
         clusters = min(math.prod(self.grid) // self.cluster_ctas, (1 << 31) - 1)
@@ -80,7 +85,19 @@ class Plan:
                 "give gluon.profile fewer events or ctas"
             )
 
-    def collect(self, read: Reader) -> None:
+    def submit(self, read: Reader) -> None:
+        """Once the kernel has been launched."""
+        self._result, profiles, self._profiles = read, self._profiles, ()
+        for profile in profiles:
+            profile._add(self)
+
+    def launch(self) -> Launch:
+        assert self._result
+        if not isinstance(self._result, Launch):
+            self._result = self._collect(self._result)  # which drops the reader, and so frees its memory
+        return self._result
+
+    def _collect(self, read: Reader) -> Launch:
         headers = list(formats.HEADER.iter_unpack(read(0, self.header_bytes)))
         width = len(self.probes.partitions)
         ran = {number: header for number, header in enumerate(headers) if header[2]}
@@ -93,9 +110,7 @@ class Plan:
         is_emulated = self.device.kind == "emu"
         unit = "steps" if is_emulated else "ticks" if self.device.target.startswith(("gfx10", "gfx11")) else "cycles"
         pace = None if is_emulated else nanoseconds / cycles if cycles and nanoseconds else 1.0
-        launch = Launch(self.name, self.device.name, math.prod(self.grid), unit, pace, tuple(timelines))
-        for profile in self.profiles:
-            profile.launches.append(launch)
+        return Launch(self.name, self.device.name, math.prod(self.grid), unit, pace, tuple(timelines))
 
     def _timeline(self, read: Reader, number: int, header: tuple[int, ...], origin: tuple[int, ...]) -> Timeline:
         (start, _, end, _, edges), (nth, partition) = header, divmod(number, len(self.probes.partitions))
@@ -123,12 +138,12 @@ def _paired(marks: np.ndarray, times: np.ndarray) -> np.ndarray:
     return intervals
 
 
-def plan(device: Device, program: Program, grid: Grid, is_captured: bool) -> Plan | None:
+def start(device: Device, program: Program, grid: Grid, is_captured: bool) -> Recording | None:
     """None if nothing is to be recorded."""
-    if not active or not active[-1].has_room(program.metadata.name):
+    if not active or not active[-1]._wants(program.metadata.name):
         return None
     if is_captured:
         for profile in active:
             profile.skipped[program.metadata.name, "it was captured in a graph"] += 1
         return None
-    return Plan(device, program, grid)
+    return Recording(device, program, grid)

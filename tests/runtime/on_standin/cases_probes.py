@@ -71,8 +71,10 @@ def test_a_timeline_is_read_across_a_wrap_of_the_clock_and_launches_return_to_th
             write(at, formats.EDGE, closes, time & 0xFFFFFFFF)
 
     play(driver, timed, kernel)
+    driver.calls.clear()
     with gluon.profile(events=10) as profile:
         mark[(1,)](out)
+    assert not [call for call in driver.calls if "Synchronize" in call[0] or "Free" in call[0]]
     (row,) = profile.rows()
     assert (row.name, row.events, row.time, row.share) == ("mark", 1, 200, 0.2)
     assert "times in cycles of 0.5 ns" in str(profile) and "steps" not in str(profile)
