@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from gluon.kernels import replays
+from gluon.kernels.gemm import routes
 
 
 def whole(shape, dtype="float16", order="r", seed=0):
@@ -43,9 +44,12 @@ def assert_is_product(c, a, b):
 
 
 @pytest.fixture
-def launched(monkeypatch):
+def launched(monkeypatch, request):
     """The module and name of each kernel that the library launches. None of them may spill or be serialized."""
     found, launch = [], replays.launch
+    if marker := request.node.get_closest_marker("target"):  # a GPU that stands in for an older one takes its route
+        family = routes.family_of(marker.args[0])
+        monkeypatch.setattr(routes, "family_of", lambda target: family)
 
     def watched(kernel, grid, *args, **options):
         compiled = launch(kernel, grid, *args, **options)

@@ -20,6 +20,22 @@ def _name_of(dtype: Any) -> str:
         raise TypeError(f"out_dtype must be fp16, bf16 or fp32, not {dtype!r}") from None
 
 
+def _checked_options(
+    b: Any, a_scale: Any, b_scale: Any, epilogue: Any, args: Any, out: Any, out_dtype: Any, precise: Any, splits: Any
+) -> tuple[str | None, bool, int | None, bool]:
+    """The first four fields of `checks.Options`."""
+    is_int4 = isinstance(b, Int4Weights)
+    if is_int4 and (a_scale is not None or b_scale is not None):
+        raise TypeError("int4 weights bring their own scales, and take neither a_scale nor b_scale")
+    if not isinstance(args, (tuple, list)) or (epilogue is None and len(args) > 0):
+        raise TypeError("epilogue_args must be a tuple of arguments for the function that is given as `epilogue`")
+    if splits is not None and (type(splits) is not int or splits not in (1, 2, 4, 8)):
+        raise ValueError(f"splits must be None, 1, 2, 4 or 8, not {splits!r}")
+    if out_dtype is None and out is not None:
+        out_dtype = getattr(out, "dtype", None)
+    return None if out_dtype is None else _name_of(out_dtype), bool(precise), splits, is_int4
+
+
 def matmul(
     a: Any,
     b: Any,
@@ -50,19 +66,9 @@ def matmul(
     `out` is an array of [M, N], with any strides, that gets the result. It must not overlap the other arguments.
     Where torch traces or differentiates the call, that takes a copy.
     """
-    zeros, is_int4 = None, isinstance(b, Int4Weights)
-    if is_int4:
-        if a_scale is not None or b_scale is not None:
-            raise TypeError("int4 weights bring their own scales, and take neither a_scale nor b_scale")
-        b, b_scale, zeros = b
-    if not isinstance(epilogue_args, (tuple, list)) or (epilogue is None and len(epilogue_args) > 0):
-        raise TypeError("epilogue_args must be a tuple of arguments for the function that is given as `epilogue`")
-    if splits is not None and (type(splits) is not int or splits not in (1, 2, 4, 8)):
-        raise ValueError(f"splits must be None, 1, 2, 4 or 8, not {splits!r}")
+    plain = _checked_options(b, a_scale, b_scale, epilogue, epilogue_args, out, out_dtype, precise, splits)
+    b, b_scale, zeros = b if isinstance(b, Int4Weights) else (b, b_scale, None)
     arrays = a, b, bias, a_scale, b_scale, zeros
-    if out_dtype is None and out is not None:
-        out_dtype = getattr(out, "dtype", None)
-    plain = None if out_dtype is None else _name_of(out_dtype), bool(precise), splits, is_int4
     handle = None if epilogue is None else handle_of(epilogue, "epilogue")
     if is_watched((*arrays, out, *epilogue_args)):
         result = operators.matmul(*arrays, *operators.sorted_out(epilogue_args), *plain, handle, False)
