@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from typing import Any
 
@@ -13,16 +14,21 @@ _handles: dict[int, int] = {}  # by the function's id, which stays its own while
 _adding = threading.Lock()
 
 
-@run_while_tracing
 def handle_of(function: Any, name: str) -> int:
     """The handle holds for this process. Errors call the function `name`."""
-    if id(function) not in _handles:
-        if not isinstance(function, gluon.JITFunction):
-            raise TypeError(f"{name} must be a function with @gluon.jit, not {type(function).__name__}")
+    if not isinstance(function, gluon.JITFunction):
+        raise TypeError(f"{name} must be a function with @gluon.jit, not {type(function).__name__}")
+    return _handle_at(id(function))
+
+
+@run_while_tracing
+def _handle_at(address: int) -> int:
+    """torch 2.11 passes only plain constants to such a function. It takes an `id` as one, and guards the object."""
+    if address not in _handles:
         with _adding:
-            _functions.append(function)
-            _handles.setdefault(id(function), len(_functions) - 1)
-    return _handles[id(function)]
+            _functions.append(ctypes.cast(address, ctypes.py_object).value)
+            _handles.setdefault(address, len(_functions) - 1)
+    return _handles[address]
 
 
 def function_of(handle: int | None) -> Any:

@@ -17,7 +17,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 Function = Callable[..., Any]
@@ -33,6 +33,8 @@ class Operator:
     def __init__(self, schema: str, run: Function, mutates: tuple[str, ...]) -> None:
         self.name, bracket, rest = schema.partition("(")
         self.signature, self.run, self.mutates = bracket + rest, run, mutates
+        parameters = rest.partition(") ->")[0].split(", ")
+        self._lists = [position for position, parameter in enumerate(parameters) if "[]" in parameter]
         self._fake: Function | None = None
         self._backward: tuple[Function, Function] | None = None
         _operators[self.name] = self
@@ -49,10 +51,34 @@ class Operator:
         return record
 
     def __call__(self, *args: Any) -> Any:
-        if not is_watched(args):  # the dispatcher would cost several times the launch
+        """The dispatcher costs several times the launch, so a call goes through it only if it must."""
+        listed = [x for position in self._lists for x in args[position] if x is not None]
+        if not is_watched((*args, *listed)):
             return self.run(*args)
+        if self._backward and _is_for_autograd_alone(args, listed):
+            return self._differentiable(*args)
         _register(self.name)
         return getattr(sys.modules["torch"].ops.gluon, self.name)(*args)
+
+    @cached_property
+    def _differentiable(self) -> Function:
+        """The operator as a `torch.autograd.Function`, which does not look into lists."""
+        assert self._backward
+        differentiate, remember = self._backward
+
+        def forward(context: Any, *args: Any) -> Any:
+            remember(context, args, output := self.run(*args))
+            return output
+
+        def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
+            results = [*differentiate(context, *gradients)]
+            for position in self._lists:
+                results[position] = None
+            return (*results,)
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(f"gluon_{self.name}", (sys.modules["torch"].autograd.Function,), methods)
+        return function.apply
 
     def _define(self, torch: Any) -> None:
         name, schema = f"gluon::{self.name}", self.signature
@@ -80,6 +106,16 @@ def is_watched(args: tuple[Any, ...]) -> bool:
             if (wants_gradients and arg.requires_grad) or type(arg) not in (tensor, torch.nn.Parameter):
                 return True
     return False
+
+
+def _is_for_autograd_alone(args: tuple[Any, ...], listed: list[Any]) -> bool:
+    """For a call that is watched. `listed` holds the elements of its lists."""
+    torch = sys.modules["torch"]
+    if torch.compiler.is_compiling() or args[0].is_meta or _is_transforming(torch):
+        return False
+    tensor = torch.Tensor
+    kinds = {type(x) for x in (*args, *listed)} - {tensor, torch.nn.Parameter, type(None), int, float, bool, str, list}
+    return not kinds and not any(isinstance(x, tensor) and x.requires_grad for x in listed)
 
 
 def _is_transforming(torch: Any) -> bool:
