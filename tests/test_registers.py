@@ -12,6 +12,7 @@ import gluon
 import gluon.language as gl
 from gluon.amd import hazards, patcher
 from gluon.codegen import dwarf, elf, pressure
+from gluon.language.nvidia.blackwell import float2
 from gluon.nvidia import toolkit
 from gluon.nvidia.targets import TARGETS
 from gluon_runtime.program import Metadata
@@ -84,6 +85,18 @@ def test_each_partition_has_its_own_budget_and_peak():
     assert [row["budget"] for row in rows] == [168, 152, 40] and not report["spilling"]
     assert [row["tiles"][0]["registers"] for row in rows[1:]] == [32, 8]
     assert rows[0]["peak"] < 16 <= rows[2]["peak"] < 24 and 64 <= rows[1]["peak"] < 72
+
+
+def test_aliases_and_indices_do_not_count_as_tiles_of_their_own():
+    @gluon.jit
+    def kernel(x, n):
+        i = gl.arange(0, 8192, gl.BlockedLayout([64], [32], [4], [0]))
+        values = gl.load(x + i)
+        even, odd = float2.unpack2(float2.pack(values, axis=0).sum(axis=0))
+        gl.store(x + i, gl.where((i ^ n) - n > 0, values, even + odd))
+
+    (row,) = gluon.compile(kernel, SIGNATURE, target="sm_100").report()["partitions"]
+    assert 64 <= row["peak"] < 76 and [tile["registers"] > 2 for tile in row["tiles"]].count(True) == 1
 
 
 def test_a_huge_tile_is_warned_of_before_llvm_and_the_assembler_start(monkeypatch):

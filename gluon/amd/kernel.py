@@ -22,7 +22,6 @@ from gluon.passes import Plan
 from gluon_runtime.program import Program, TileSpec
 
 _OVERFLOW_MODE = 1473  # hwreg(MODE, 23, 1), which the manuals call FP16_OVFL
-_NAMED_REGISTERS = 256  # by an instruction; other chips than RDNA reach more, as accumulators or through a mode
 
 scratch_bytes = partial(kernel.scratch_bytes, AmdEmitter)
 
@@ -94,11 +93,11 @@ def _budget(target: AmdTarget, warps: int, options: AmdOptions) -> int:
     """The vector registers of a lane. All partitions have the same."""
     unit, is_rdna = target.multiprocessor, "rdna_buffers" in target.features
     if unit is None:
-        return _NAMED_REGISTERS
+        return target.max_registers
     schedulers = unit.schedulers * (2 if is_rdna and options.wgp_cu_mode != "cu" else 1)
     waves = max(-(-warps // schedulers), min(options.waves_per_eu, target.max_waves_per_eu))
     share = unit.registers // waves // unit.register_step * unit.register_step
-    return min(share, _NAMED_REGISTERS) if is_rdna else share
+    return min(share, target.max_registers)
 
 
 def compile_kernel(module: Module, plan: Plan, target: AmdTarget, options: AmdOptions, observe: Observer) -> Compiled:

@@ -14,6 +14,9 @@ class AmdTarget(Target):
     native_fp8: tuple[str, ...] = ()  # the dtypes that its instructions call "fp8" and "bf8"
     copy_bytes: tuple[int, ...] = ()  # what a lane can move to LDS in one instruction, widest first
     max_waves_per_eu: int = 16
+    max_registers: int = (
+        256  # of a lane. An instruction names 256; CDNA has accumulators too, and gfx1250 a mode for more
+    )
 
     @property
     def generation(self) -> int:
@@ -92,6 +95,7 @@ TARGETS = {
         native_fp8=fp8,
         copy_bytes=copies,
         max_waves_per_eu=unit.warps // unit.schedulers,
+        max_registers=256 if "rdna_buffers" in features else unit.registers,
     )
     for name, unit, banks, features, version, isa, fp8, copies in _ROWS
 }

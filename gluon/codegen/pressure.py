@@ -7,6 +7,7 @@ are estimates.
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +15,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from gluon.codegen.emitter import Emitter
-from gluon.codegen.values import Tile, bit_width
+from gluon.codegen.values import Reg, Tile, bit_width
 from gluon.core.errors import CompilationWarning
 from gluon.core.target import Target
 from gluon.ir import ops
@@ -27,26 +28,39 @@ from gluon_runtime.program import Metadata
 
 _TILES_SHOWN = 4
 _HUGE_TILE = 1024  # elements of one thread
+_INDEXING = (ops.make_range, ops.splat, ops.constant, ops.addi, ops.subi, ops.andi, ops.ori, ops.xori)
+_REGROUPS = re.compile(r"mov\.b64 [${}, \d]+;")  # packs or unpacks a pair of registers, which then stay where they are
 
+Storage = dict[Value, Tile]  # the registers that hold each value
 Partition = tuple[Op, int] | None  # a warp_specialize and the index of its region, or the code outside any
 
 
 class _Live:
-    """A set of values, and the registers of a thread that they take."""
+    """A set of values, and the registers of a thread that they take. A register that several share counts once."""
 
-    def __init__(self, tiles: dict[Value, Tile], values: dict[Value, int] | None = None) -> None:
-        self.tiles, self.values = tiles, dict(values or {})
-        self.total = sum(self.values.values())
+    def __init__(self, storage: Storage, like: _Live | None = None) -> None:
+        self.storage = storage
+        self.values: dict[Value, Tile] = dict(like.values) if like else {}
+        self._users: Counter[Reg] = Counter(like._users if like else ())
+        self.bits: int = like.bits if like else 0
 
     def add(self, values: Iterable[Value]) -> None:
         for value in values:
             if value not in self.values:
-                self.values[value] = size = _registers(self.tiles.get(value, []))
-                self.total += size
+                self.values[value] = regs = self.storage.get(value, [])
+                if regs:
+                    before = len(self._users)
+                    self._users.update(regs)
+                    self.bits += (len(self._users) - before) * bit_width(regs[0].type)
 
     def remove(self, values: Iterable[Value]) -> None:
         for value in values:
-            self.total -= self.values.pop(value, 0)
+            if regs := self.values.pop(value, None):
+                before, users = len(self._users), self._users
+                for reg in regs:
+                    if count := users.pop(reg) - 1:
+                        users[reg] = count
+                self.bits -= (before - len(users)) * bit_width(regs[0].type)
 
 
 class _Point(NamedTuple):
@@ -55,12 +69,43 @@ class _Point(NamedTuple):
     live: _Live  # valid until the next point is drawn
 
 
-def _registers(tile: Tile) -> int:
-    """Constants and predicates take none, and elements that differ by a constant share one."""
+def _held(tile: Tile) -> Tile:
+    """Constants and predicates take no register, and elements that differ by a constant share one."""
     if not tile or tile[0].type == "i1":
-        return 0
-    held = {reg.base for reg in tile if reg.const is None and (reg.base.live or reg.origin)}
-    return -(-len(held) * bit_width(tile[0].type) // 32)
+        return []
+    return [*{reg.base: None for reg in tile if reg.const is None and (reg.base.live or reg.origin)}]
+
+
+def _is_index(op: Op, indices: set[Value]) -> bool:
+    """Whether it makes a tile from aranges and scalars without a product, which is recomputed from one register."""
+    is_cheap = op.kind in _INDEXING or op.kind.traits & Trait.MOVES
+    return bool(is_cheap) and all(each in indices or not isinstance(each.type, TensorType) for each in op.operands)
+
+
+def _storage(e: Emitter) -> Storage:
+    storage: Storage = {}
+    indices: set[Value] = set()
+
+    def visit(block: Block) -> None:
+        tiles = e.tiles_in.get(block, {})
+        storage.update((arg, _held(tiles.get(arg, []))) for arg in block.args)
+        for op in block.ops:
+            for region in () if op.kind.traits & Trait.ISOLATED else op.regions:
+                visit(region)
+            for result in op.results:
+                storage[result] = _held(tiles.get(result, []))
+                if op.kind is ops.inline_asm and _REGROUPS.fullmatch(op.attrs["asm"]):
+                    storage[result] = [*{reg for each in op.operands for reg in storage[each]}]
+                elif isinstance(result.type, TensorType) and _is_index(op, indices):
+                    indices.add(result)
+                    del storage[result][1:]
+
+    visit(e.function.body)
+    return storage
+
+
+def _registers(bits: int) -> int:
+    return -(-bits // 32)
 
 
 def _used_from_outside(loop: Op) -> list[Value]:
@@ -70,7 +115,7 @@ def _used_from_outside(loop: Op) -> list[Value]:
     return [value for op in inside for value in op.operands if value not in defined]
 
 
-def _points(e: Emitter, block: Block, live: _Live, partition: Partition) -> Iterator[_Point]:
+def _points(block: Block, live: _Live, partition: Partition) -> Iterator[_Point]:
     """Backwards, what is live before each operation. `live` starts as what is live after the block."""
     for op in reversed(block.ops):
         live.remove(op.results)
@@ -79,8 +124,8 @@ def _points(e: Emitter, block: Block, live: _Live, partition: Partition) -> Iter
         needed: list[Value] = []
         for index, region in enumerate(() if op.kind.traits & Trait.ISOLATED else op.regions):
             is_partition = op.kind is ops.warp_specialize
-            inner = _Live(e.tiles_in.get(region, {}), None if is_partition and index else live.values)
-            yield from _points(e, region, inner, (op, index) if is_partition else partition)
+            inner = _Live(live.storage, None if is_partition and index else live)
+            yield from _points(region, inner, (op, index) if is_partition else partition)
             inner.remove(region.args)
             needed += inner.values
         live.add([*op.operands, *needed])
@@ -99,26 +144,37 @@ def _describe(type: TensorType) -> str:
     return f"{' x '.join(map(str, type.shape))} {type.dtype}"
 
 
-def _largest_tiles(live: _Live) -> list[dict[str, Any]]:
-    tiles = [(value, size) for value, size in live.values.items() if size and isinstance(value.type, TensorType)]
-    return [
-        {"name": value.name or "a temporary", "type": _describe(value.type), "registers": size}
-        for value, size in sorted(tiles, key=lambda tile: -tile[1])[:_TILES_SHOWN]
-    ]
+def _largest_tiles(values: Iterable[Value], storage: Storage) -> list[dict[str, Any]]:
+    """Of tiles that share registers, the one with a name is shown."""
+    tiles = [value for value in values if isinstance(value.type, TensorType)]
+    sizes = {value: sum(bit_width(reg.type) for reg in storage.get(value, ())) for value in tiles}
+    rows, shown = [], _Live(storage)
+    for value in sorted(tiles, key=lambda value: (-sizes[value], not value.name)):
+        before = shown.bits
+        shown.add([value])
+        if size := _registers(shown.bits - before):
+            rows.append({"name": value.name or "a temporary", "type": _describe(value.type), "registers": size})
+    return rows[:_TILES_SHOWN]
 
 
 def _peaks(e: Emitter, budget: Callable[[Partition], int]) -> list[dict[str, Any]]:
-    """A row of the report for each partition."""
-    body = e.function.body
-    most: dict[Partition, int] = {}
-    for partition, _, live in _points(e, body, _Live(e.tiles_in[body]), None):
-        most[partition] = max(most.get(partition, 0), live.total)
+    """A row of the report for each partition. The first pass finds the peak, and the second what is live there."""
+    body, storage = e.function.body, _storage(e)
+    most: dict[Partition, tuple[int, Op]] = {}
+    for partition, op, live in _points(body, _Live(storage), None):
+        if partition not in most or live.bits > most[partition][0]:
+            most[partition] = live.bits, op
     rows = {}
-    for partition, op, live in _points(e, body, _Live(e.tiles_in[body]), None):
-        if partition not in rows and live.total == most[partition]:
+    for partition, op, live in _points(body, _Live({}), None):
+        if op is most[partition][1]:
             place = {"file": op.location.file, "line": op.location.line}
-            counts = {"budget": budget(partition), "peak": live.total}
-            rows[partition] = {"name": _name(partition), **counts, **place, "tiles": _largest_tiles(live)}
+            counts = {"budget": budget(partition), "peak": _registers(most[partition][0])}
+            rows[partition] = {
+                "name": _name(partition),
+                **counts,
+                **place,
+                "tiles": _largest_tiles(live.values, storage),
+            }
     return [rows[key] for key in sorted(rows, key=lambda key: (key[0].location.line, key[1]) if key else (0, 0))]
 
 
