@@ -10,10 +10,11 @@ from gluon.codegen.lower.convert import Held, Move, scratch_for
 from gluon.codegen.lower.tensor import by_index
 from gluon.codegen.registry import lowers
 from gluon.codegen.values import Tile
+from gluon.core.dtypes import DType
 from gluon.ir import ops
 from gluon.ir.backend import Site
 from gluon.ir.declare import OpKind, Trait
-from gluon.ir.nodes import Op
+from gluon.ir.nodes import Block, Op
 from gluon.ir.types import TensorType
 from gluon.layouts import gf2
 from gluon.layouts.conversion import plain
@@ -21,6 +22,7 @@ from gluon.layouts.linear import LinearLayout, dim_mask, dim_shift
 from gluon.layouts.ragged import ragged_bits
 
 _WARPS_READ_BY_ONE_THREAD = 4  # one vector load; beyond that, idle lanes share the work
+_EXTREMES = ops.maxnumf, ops.minnumf, ops.maximumf, ops.minimumf
 
 
 def combine(e: Emitter, op: Op, first: Tile, second: Tile) -> Tile:
@@ -83,6 +85,37 @@ def _single_op(op: Op) -> OpKind | None:
     return first.kind if is_plain and first.kind.traits & Trait.COMMUTATIVE else None
 
 
+def _is_order_free(body: Block) -> bool:
+    """Whether swapping the two sides leaves every bit of the result: nothing rounds, and no value only rides along.
+
+    An index that rides along with a maximum would be that of either side in a tie.
+    """
+    computing = [op for op in body.ops[:-1] if op.kind is not ops.select]
+    if any(op.regions or (op.kind not in _EXTREMES and _gives_floats(op)) for op in computing):
+        return False
+    return set(body.args) <= {value for op in computing for value in op.operands}
+
+
+def _gives_floats(op: Op) -> bool:
+    return any(isinstance(value.type, DType) and value.type.is_floating() for value in op.results)
+
+
+def _across_lanes(e: Emitter, op: Op, total: Tile, flips: list[int]) -> Tile:
+    """All lanes end with the same bits, since they may go on to branch on the result, or to use it as an address."""
+    kind = _single_op(op)
+    if kind and (native := e.reduce_lanes(kind, total[0], sum(flips))):
+        return [native]
+    # A lane would fuse its own product into the first sum, but get its neighbour's rounded.
+    fused, e.contract = e.contract, "" if kind else e.contract
+    for flip in reversed(flips):
+        total = combine(e, op, total, [e.shuffle([reg], flip=flip)[0] for reg in total])
+    e.contract = fused
+    if kind or _is_order_free(op.regions[0]):
+        return total
+    first = e.and_(e.lane, ~sum(flips))
+    return [e.shuffle([reg], first)[0] for reg in total]
+
+
 def _within_warp(e: Emitter, op: Op, layout: LinearLayout, tiles: list[Held]) -> list[Held]:
     along = dim_mask(layout.shape, op.attrs["axis"])
     totals: dict[int, Tile] = {}
@@ -91,15 +124,7 @@ def _within_warp(e: Emitter, op: Op, layout: LinearLayout, tiles: list[Held]) ->
         row = index & ~along
         totals[row] = combine(e, op, totals[row], item) if row in totals else item
     flips = [1 << bit for bit, base in enumerate(layout["lane"]) if base & along]
-    kind = _single_op(op) if flips else None
-    for index, total in totals.items():
-        if kind and (native := e.reduce_lanes(kind, total[0], sum(flips))):
-            total = [native]
-        else:
-            for flip in reversed(flips):
-                total = combine(e, op, total, [e.shuffle([reg], flip=flip)[0] for reg in total])
-        totals[index] = total
-    return unzipped(totals)
+    return unzipped({row: _across_lanes(e, op, total, flips) if flips else total for row, total in totals.items()})
 
 
 @lowers(ops.reduce, scratch=lambda *context: scratch_for(list(vars(_plan(*context)).values())))
