@@ -1,4 +1,4 @@
-"""The order of the rooms, as docs/architecture.md gives it. Imports inside functions count too."""
+"""The order of the packages, as docs/architecture.md gives it. Imports inside functions count too."""
 
 import ast
 from functools import cache
@@ -11,7 +11,7 @@ from gluon.compiler import find_backend
 from gluon.passes import passes_of
 
 ROOT = Path(__file__).parent.parent
-FACE = "gluon.__init__"  # names the public API, and loads each room when it is first asked for
+FACE = "gluon.__init__"  # names the public API, and loads each package when it is first asked for
 LEVELS = [
     {"gluon_runtime"},
     {"gluon.core", "gluon.settings"},
@@ -31,7 +31,7 @@ LEVELS = [
     {"gluon.cli"},
     {"gluon.__main__"},
 ]
-LEVEL_OF = {room: level for level, rooms in enumerate(LEVELS) for room in rooms}
+LEVEL_OF = {package: level for level, packages in enumerate(LEVELS) for package in packages}
 
 
 def imported_names(node):
@@ -59,7 +59,7 @@ def is_inside(name, *packages):
 
 
 def room_of(name):
-    return max((room for room in LEVEL_OF if is_inside(name, room)), key=len, default=None)
+    return max((package for package in LEVEL_OF if is_inside(name, package)), key=len, default=None)
 
 
 def offences(is_wrong):
@@ -98,9 +98,9 @@ def test_the_runtime_does_without_llvm():
     assert not offences(lambda module, name: is_inside(module, "gluon_runtime") and is_inside(name, "llvmlite"))
 
 
-@pytest.mark.parametrize("room", ["gluon.core", "gluon.passes", "gluon.nvidia", "gluon.amd", "gluon.compiler"])
-def test_no_imports_go_round_in_circles(room):
-    modules = {module.removesuffix(".__init__") for module, _, _ in imports() if is_inside(module, room)}
+@pytest.mark.parametrize("package", ["gluon.core", "gluon.passes", "gluon.nvidia", "gluon.amd", "gluon.compiler"])
+def test_no_imports_go_round_in_circles(package):
+    modules = {module.removesuffix(".__init__") for module, _, _ in imports() if is_inside(module, package)}
     graph = TopologicalSorter()
     for module, name, _ in imports():
         module, homes = module.removesuffix(".__init__"), [home for home in modules if is_inside(name, home)]

@@ -47,6 +47,7 @@ def spilling(target):
     with pytest.warns(gluon.CompilationWarning) as caught:
         constants = {"EACH": 64, "WIDTH": 32 if target[0] == "s" else 64}
         compiled = gluon.compile(gluon.jit(churn.fn), SIGNATURE, constants, target, **options)
+    assert caught[0].filename == __file__
     return compiled, str(caught[0].message)
 
 

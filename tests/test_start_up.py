@@ -20,9 +20,9 @@ from gluon.amd.lower.emitter import amd_lowers
 from gluon.nvidia.lower.emitter import nvidia_lowers
 
 early = {table: dict(table._own) for table in (amd_lowers, nvidia_lowers)}
-for room in "codegen", "nvidia", "amd":
-    for module in pkgutil.iter_modules(importlib.import_module(f"gluon.{room}.lower").__path__):
-        importlib.import_module(f"gluon.{room}.lower.{module.name}")
+for package in "codegen", "nvidia", "amd":
+    for module in pkgutil.iter_modules(importlib.import_module(f"gluon.{package}.lower").__path__):
+        importlib.import_module(f"gluon.{package}.lower.{module.name}")
 print(*(kind.name for table in early for kind in table._own.keys() - early[table] if kind in table._parent._own))
 """
 

@@ -91,8 +91,9 @@ class Job:
         if self.compiled is None:
             self.accept(self._compile())
         assert self.compiled is not None
+        at = self.module.entry.location
         for text in self.compiled.warnings:
-            warnings.warn(text, CompilationWarning, stacklevel=2)
+            warnings.warn_explicit(text, CompilationWarning, at.file, at.line)
         trace = partial(_trace, self.source, self.backend.target.name, self.options)
         texts = Stages(self.source, self.compiled.asm, trace)
         front_end = self.with_timeline, self.is_current

@@ -91,7 +91,8 @@ class Report:
         if fit is None:
             return
         warps = f"{fit['warps']} of {fit['most_warps']} warps"
-        yield "Occupancy", f"{fit['ctas']} CTAs per multiprocessor, {warps}, limited by {fit['limit']}"
+        ctas = "1 CTA" if fit["ctas"] == 1 else f"{fit['ctas']} CTAs"
+        yield "Occupancy", f"{ctas} per multiprocessor, {warps}, limited by {fit['limit']}"
 
     def _notes(self) -> dict[tuple[str, int], Counter[str]]:
         wordings = {

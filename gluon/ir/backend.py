@@ -1,4 +1,4 @@
-"""What the portable rooms ask of a vendor."""
+"""What the portable packages ask of a vendor."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from gluon_runtime.program import Program
 
 Product = TypeVar("Product", "Module", str, bytes)
-Plan = TypeVar("Plan")  # `gluon.passes.Plan`, which this room cannot name
+Plan = TypeVar("Plan")  # `gluon.passes.Plan`, which this package cannot name
 
 
 class Observer(Protocol):

@@ -33,5 +33,11 @@ def scope(name: str) -> Scope:
     scope changes nothing in its code.
 
     Targets: all.
+
+    Example, in a kernel:
+        >>> with gl.scope("reduce"):
+        ...     total = gl.sum(gl.arange(0, 8, layout))
+        >>> total
+        28
     """
     return _Timed(expect.string(name, "the scope's name"))

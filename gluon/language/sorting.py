@@ -61,6 +61,10 @@ def sort(x: tensor, dim: int | None = None, descending: bool = False) -> tensor:
         descending: Whether the largest element comes first.
 
     Targets: all.
+
+    Example, in a kernel:
+        >>> gl.sort(gl.arange(0, 4, layout) * 3 % 4, descending=True)
+        [3, 2, 1, 0]
     """
     return _sorted(x, _dimension(x, dim, "sort"), descending, with_indices=False)[0]
 

@@ -88,6 +88,8 @@ def profile(
 
     def report() -> None:
         click.echo(str(recorded))
+        if not outputs and {"-o", "--output"} & {*arguments}:
+            click.echo("The script got all that follows its name. To save the profile, put -o before it.", err=True)
         with _plain_errors():
             for path in outputs if recorded.launches else ():
                 recorded.save(path)

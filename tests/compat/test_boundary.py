@@ -1,4 +1,4 @@
-"""compat is a client of the other rooms, like any plug-in."""
+"""compat is a client of the other packages, like any plug-in."""
 
 import ast
 import importlib
@@ -12,7 +12,7 @@ import gluon
 SOURCES = {path: ast.parse(path.read_bytes()) for path in (Path(gluon.__file__).parent / "compat").rglob("*.py")}
 PUBLIC = ("gluon", "gluon.compiler", "gluon.language", "gluon.language.nvidia.hopper", "gluon.layouts", "gluon.testing")
 PUBLIC += ("gluon_runtime",)
-# What the other rooms offer beyond their public names.
+# What the other packages offer beyond their public names.
 HOOKS = {
     "gluon.compiler": {"tuning"},
     "gluon.compiler.configs": {"prune"},
@@ -55,10 +55,10 @@ def test_it_imports_only_public_names_and_hooks():
     assert [(module, name) for module, name in used if is_other_room(module) and (module, name) not in allowed] == []
 
 
-def test_it_reads_no_private_name_of_another_room():
-    rooms = ("gluon", "gl", "context", "tuning", "emulator", "ops", "random")
+def test_it_reads_no_private_name_of_another_package():
+    packages = ("gluon", "gl", "context", "tuning", "emulator", "ops", "random")
     names = [ast.unparse(node) for _, node in nodes(ast.Attribute) if node.attr[0] == "_" != node.attr[-1]]
-    assert [name for name in names if name.partition(".")[0] in rooms or name.startswith("super()")] == []
+    assert [name for name in names if name.partition(".")[0] in packages or name.startswith("super()")] == []
 
 
 def test_it_inspects_no_frame_and_changes_no_class():
@@ -97,7 +97,7 @@ assert not changed and not [key for key, home in homes.items() if "compat" in ho
 """
 
 
-def test_it_sets_no_attribute_of_another_room():
+def test_it_sets_no_attribute_of_another_package():
     done = subprocess.run(
         [sys.executable, "-c", UNCHANGED], env=os.environ, capture_output=True, text=True, timeout=200
     )

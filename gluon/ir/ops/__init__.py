@@ -1,4 +1,4 @@
-"""The portable operations. Vendors declare theirs in their own rooms."""
+"""The portable operations. Vendors declare theirs in their own packages."""
 
 from gluon.ir.ops import probes  # noqa: F401  (lets the parser read them)
 from gluon.ir.ops.arith import *  # noqa: F403
