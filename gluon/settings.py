@@ -30,6 +30,7 @@ class Settings:
         hooks: Functions that get each stage's name and its module or text, and may return a replacement.
         strict_constexprs: Whether a constexpr parameter refuses a run-time value.
         sanitize: The default of the launch option `sanitize`, which compiles checks into kernels.
+        native_launcher: Whether repeated launches on NVIDIA GPUs go through machine code instead of Python.
     """
 
     cache_dir: Path | None = None  # GLUON_CACHE_DIR; None turns the disk cache off
@@ -39,6 +40,7 @@ class Settings:
     hooks: tuple[Hook, ...] = ()  # each gets a stage's name and its module or text, and may return a replacement
     strict_constexprs: bool = True  # GLUON_STRICT_CONSTEXPRS: a constexpr parameter refuses a run-time value
     sanitize: bool = False  # GLUON_SANITIZE: the default of the option `sanitize`
+    native_launcher: bool = True  # GLUON_NATIVE_LAUNCHER: repeated launches go through machine code
 
     @property
     def observed(self) -> bool:
@@ -58,6 +60,11 @@ def sanitizes() -> bool:
     return bool(dict(changes()).get("sanitize", probes.sanitizes()))
 
 
+def launches_natively() -> bool:
+    """Likewise for `native_launcher`."""
+    return bool(dict(changes()).get("native_launcher", is_on("GLUON_NATIVE_LAUNCHER", default=True)))
+
+
 def current() -> Settings:
     """The settings in force in this thread or task."""
     default_cache = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gluon")
@@ -68,6 +75,7 @@ def current() -> Settings:
         "verify": is_on("GLUON_VERIFY"),
         "strict_constexprs": is_on("GLUON_STRICT_CONSTEXPRS", default=True),
         "sanitize": sanitizes(),
+        "native_launcher": launches_natively(),
     }
     return Settings(**found | dict(changes()))
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 import hashlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import gluon
 from gluon.ir.backend import Compiled
@@ -46,16 +47,16 @@ def _path(folder: Path, key: str) -> Path:
     return folder / key[:2] / f"{key[2:]}.gluon"
 
 
-def read(folder: Path, key: str) -> Compiled | None:
-    """The entry, unless it is missing or damaged."""
+def read(folder: Path, key: str, make: Callable[..., Any] = Compiled) -> Any:
+    """The entry, which is of the dataclass `make`, unless it is missing or damaged."""
     try:
         content = archive.loads(_path(folder, key).read_bytes(), key)
-        return Compiled(**content["compiled"]) if content["key"] == key else None
+        return make(**content["compiled"]) if content["key"] == key else None
     except (OSError, LaunchError, LookupError, TypeError):
         return None
 
 
-def write(folder: Path, key: str, compiled: Compiled) -> None:
+def write(folder: Path, key: str, compiled: Any) -> None:
     path = _path(folder, key)
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # entries hold code that will run

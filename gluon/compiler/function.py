@@ -6,7 +6,7 @@ import importlib
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property, partial
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from gluon import settings
@@ -15,7 +15,7 @@ from gluon.core.errors import CompilationError, located
 from gluon.core.location import Location
 from gluon.language.context import active
 from gluon.language.source import SourceFunction
-from gluon_runtime import Device, LaunchError
+from gluon_runtime import Device, LaunchError, native
 from gluon_runtime.devices import choose_device
 from gluon_runtime.dispatch import Call, Dispatcher, bind
 from gluon_runtime.operands import freeze, unwrap
@@ -33,6 +33,15 @@ INSTRUMENTS = frozenset({"profile", "sanitize"})  # options that a kernel's para
 def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
     """Adds what the settings ask for."""
     return options | {"sanitize": True} if options.get("sanitize") is None and settings.sanitizes() else options
+
+
+def _launcher_code(module: ModuleType) -> native.Code | None:
+    from gluon.compiler.launcher import machine_code
+
+    return machine_code(module)
+
+
+native.compile_with(native.Compiler(settings.launches_natively, _launcher_code))
 
 
 class _Entry(NamedTuple):

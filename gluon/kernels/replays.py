@@ -1,63 +1,107 @@
 """Repeats a call's allocations and launches without the Python that decided on them.
 
 The first call on arrays of some shapes, strides and dtypes runs in full, and is recorded. Later ones only allocate,
-put their addresses into the recorded arguments and hand those to the driver.
+put their addresses into the recorded arguments and hand those to the driver. The native launcher does that if it can.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import partial
-from operator import methodcaller
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gluon
 from gluon import settings
-from gluon_runtime import TensorDescriptor
-from gluon_runtime.arrays import LIBRARIES, TORCH, ArrayView, Library, library_of
+from gluon_runtime import TensorDescriptor, native
+from gluon_runtime.arrays import LIBRARIES, TORCH, Library, library_of
 from gluon_runtime.devices import chosen_device, environment_choice
+from gluon_runtime.dispatch import enlist
 from gluon_runtime.kernel import Passed
 from gluon_runtime.probes import profiles
 
-MOST_RECORDS = 4096  # of one function
+if TYPE_CHECKING:
+    from gluon_runtime.native.recipes import Recipe
+    from gluon_runtime.native.shortcuts import Shortcut
 
-# From a call's arrays and their addresses to its result, or to None if a user's function has changed.
-Replay = Callable[[list[Any], list[int]], Any]
+MOST_RECORDS = 4096  # of one function
 
 
 class _Launch(NamedTuple):
-    run: Callable[..., None]
+    executable: Any
     grid: tuple[int, ...]
     values: list[Any]
     slots: list[tuple[int, int, tuple[Any, ...]]]  # a value's position, its array, and the rest of a descriptor
 
+    def filled(self, addresses: Sequence[Any]) -> list[Any]:
+        values = self.values.copy()
+        for position, number, rest in self.slots:
+            values[position] = (addresses[number], *rest) if rest else addresses[number]
+        return values
+
+
+class _Record(NamedTuple):
+    """A call that can be repeated. Its arrays are numbered: first the arguments, and then the new ones."""
+
+    library: Library
+    guards: list[Callable[[], bool]]  # whether the user's functions are unchanged
+    stream: Callable[[], int]
+    allocators: list[Callable[[], Any]]
+    launches: list[_Launch]
+    finish: Callable[..., Any]  # from the options, the arguments and the new arrays to the result
+
+    def repeat(self, call: tuple[Any, ...], addresses: list[int]) -> Any:
+        fresh = [allocate() for allocate in self.allocators]
+        addresses += map(self.library.address_of, fresh)
+        stream = self.stream()
+        for launch in self.launches:
+            values = launch.filled(addresses)
+            launch.executable.launcher((True,) * len(values))(launch.grid, stream, *values)
+        return self.finish(*call, *fresh)
+
+    def recipe(self, given: int) -> Recipe | None:
+        """The same for the native launcher, whose value after the `given` addresses is the stream."""
+        from gluon_runtime.native import recipes
+
+        addresses = [*map(recipes.Value, range(given + 1 + len(self.allocators)))]
+        stream = addresses.pop(given)
+        launches = [
+            recipes.Launch(launch.executable, (*launch.grid, 1, 1)[:3], stream, launch.filled(addresses))
+            for launch in self.launches
+        ]
+        try:
+            return recipes.write(launches, self.guards, self.stream, self.finish, self.allocators)
+        except recipes.Unsupported:
+            return None
+
 
 class _Tape:
-    """What one call does. It holds the call's arrays, so it is dropped once it has given its replay."""
+    """What one call does. It holds the call's arrays, so it is dropped once it has given its record."""
 
-    def __init__(self, arrays: Sequence[Any]) -> None:
-        self.arrays, self.given = [*arrays], len(arrays)
+    def __init__(self) -> None:
+        self.fresh: list[Any] = []
         self.launches: list[tuple[gluon.CompiledKernel, tuple[int, ...], tuple[Any, ...]]] = []
 
-    def replay(self, result: Any) -> Replay | None:
+    def record(self, call: tuple[Any, ...], given: list[Any], result: Any) -> _Record | None:
         """None if the call cannot be repeated."""
-        device, library = gluon.device_of(self.arrays[0]), library_of(self.arrays[0])
+        arrays, device, library = [*given, *self.fresh], gluon.device_of(given[0]), library_of(given[0])
         if device.kind != "cuda":  # code for AMD also depends on the size of each allocation
             return None
-        views = [gluon.array_info(array) for array in self.arrays]
-        numbers = {id(array): number for number, array in enumerate(self.arrays)}
-        is_plain = all(x.place == device.name and x.library is library and not x.address % 16 for x in views)
-        if not is_plain or len(numbers) < len(views) or any(launch[0].program.probes for launch in self.launches):
+        is_plain = all(library_of(x) is library and library.place(x) == device.name for x in arrays)
+        if not is_plain or any(compiled.program.probes for compiled, _, _ in self.launches):
             return None
+        numbers = {id(array): number for number, array in enumerate(arrays)}
+        passed = [(compiled, grid, _values(compiled, args)) for compiled, grid, args in self.launches]
         # An array from elsewhere was filled by its library, and one that no launch takes was used in some other way.
-        taken = {id(array) for compiled, _, args in self.launches for array in _arrays_among(_values(compiled, args))}
-        if taken != numbers.keys() or id(result) not in taken:
+        taken = {id(array) for _, _, values in passed for array in _arrays_among(values)}
+        results = result if type(result) is tuple else (result,)
+        if taken != numbers.keys() or any(x is not None and id(x) not in taken for x in results):
             return None
-        launches = [_raw_launch(device, numbers, *launch) for launch in self.launches]
-        fresh = [_allocator(view) for view in views[self.given :]]
-        guards = [compiled.is_current for compiled, _, _ in self.launches if compiled.is_current]
-        return _replay(library, library.stream_getter(device.index), guards, fresh, launches, numbers[id(result)])
+        launches = [_raw_launch(device, numbers, *launch) for launch in passed if 0 not in launch[1]]
+        guards = [compiled.is_current for compiled, _, _ in passed if compiled.is_current]
+        allocators = [library.allocator(library.view(array)) for array in self.fresh]
+        finish = _finisher((*call, *self.fresh), result)
+        return _Record(library, guards, library.stream_getter(device.index), allocators, launches, finish)
 
 
 def _passed(binding: Any, value: Any) -> Iterator[Any]:
@@ -80,44 +124,27 @@ def _arrays_among(values: list[Any]) -> list[Any]:
     ]
 
 
-def _raw_launch(device: gluon.Device, numbers: dict[int, int], compiled: Any, grid: Any, args: Any) -> _Launch:
-    values, slots = _values(compiled, args), []
+def _raw_launch(device: gluon.Device, numbers: dict[int, int], compiled: Any, grid: Any, values: list[Any]) -> _Launch:
+    slots = []
     for position, value in enumerate(values):
         if isinstance(value, TensorDescriptor):
-            slots.append((position, numbers[id(value.base)], value.view().geometry[1:]))
+            rest = (*value.shape,), (*value.strides,), value.padding, *value.modes()
+            slots.append((position, numbers[id(value.base)], rest))
         elif library_of(value):
             slots.append((position, numbers[id(value)], ()))
     for position, _, _ in slots:
         values[position] = None
-    return _Launch(device.load(compiled.program).launcher((True,) * len(values)), grid, values, slots)
+    return _Launch(compiled.loaded_on(device), grid, values, slots)
 
 
-def _allocator(view: ArrayView) -> Callable[[Any], Any]:
-    """From an array of the call to a new one like `view`."""
-    if view.library is TORCH:
-        return methodcaller("new_empty", view.shape, dtype=view.owner.dtype)
-    return partial(view.library.empty, shape=view.shape, dtype=view.dtype)
-
-
-def _replay(library: Library, stream_of: Any, guards: Any, fresh: Any, launches: list[_Launch], result: int) -> Replay:
-    address_of = eval(f"lambda x: {library.address_source.format('x')}")
-
-    def replay(arrays: list[Any], addresses: list[int]) -> Any:
-        for is_current in guards:
-            if not is_current():
-                return None
-        for allocate in fresh:
-            arrays.append(array := allocate(arrays[0]))
-            addresses.append(address_of(array))
-        stream = stream_of()
-        for run, grid, recorded, slots in launches:
-            values = recorded.copy()
-            for position, number, rest in slots:
-                values[position] = (addresses[number], *rest) if rest else addresses[number]
-            run(grid, stream, *values)
-        return arrays[result]
-
-    return replay
+def _finisher(objects: tuple[Any, ...], result: Any) -> Callable[..., Any]:
+    """The function that picks such a result from such objects."""
+    positions = {id(each): position for position, each in enumerate((*objects, None))}
+    if type(result) is tuple and len(result) < 2:
+        wanted = [positions[id(each)] for each in result]
+        return lambda *objects: (*((*objects, None)[position] for position in wanted),)
+    pick = itemgetter(*(positions[id(each)] for each in (result if type(result) is tuple else (result,))))
+    return lambda *objects: pick((*objects, None))
 
 
 _tape: ContextVar[_Tape | None] = ContextVar("gluon_tape", default=None)
@@ -126,7 +153,7 @@ _tape: ContextVar[_Tape | None] = ContextVar("gluon_tape", default=None)
 def allocated(array: Any) -> Any:
     """Tells the recording, if there is one, of a new array."""
     if tape := _tape.get():
-        tape.arrays.append(array)
+        tape.fresh.append(array)
     return array
 
 
@@ -138,48 +165,82 @@ def launch(kernel: gluon.JITFunction, grid: tuple[int, ...], *args: Any, **optio
     return compiled
 
 
+def _read(args: Sequence[Any]) -> tuple[list[Any], list[Any], list[int]] | None:
+    """The key, the arrays and their addresses, if such arguments can be replayed."""
+    key, arrays, addresses = [], [], []
+    for arg in args:
+        if arg is None or type(arg) in (int, float, bool):
+            key.append(arg if arg is None else repr(arg))  # which tells 0.0 from -0.0, and 1 from True
+            continue
+        library = LIBRARIES.get(type(arg)) or library_of(arg)
+        if library is TORCH and not arg.is_sparse:  # the same as below, in fewer calls
+            address = arg.data_ptr()
+            key += arg.device, arg.dtype, arg.shape, arg.stride(), address & 15 and arg.is_neg()
+        elif library and library.address_source:
+            address, dtype, shape, strides = library.glance(arg)
+            key += library, library.place(arg), dtype, shape, strides
+        else:
+            return None
+        arrays.append(arg)
+        addresses.append(address)
+        key += address & 15 if address else None, addresses.index(address)  # a record may take one for the other
+    return (key, arrays, addresses) if arrays else None
+
+
 class Replayed:
     """`function(options, *args)`, where `options` is hashable, and `args` are arrays, numbers or None.
 
-    The function allocates by `arrays.empty` or `workspace`, launches by `launch`, and returns one of the arrays. It
-    may depend on nothing but its options and numbers, the device, and what `arrays.describe` tells.
+    The function allocates by `arrays.empty` or `workspace`, and launches by `launch`. It returns one of the arrays, or
+    a tuple of them and None. It may depend on nothing but its options and numbers, the device, and what
+    `arrays.describe` tells.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self._records: dict[Hashable, Replay] = {}
+        self._records: dict[Hashable, _Record | None] = {}
+        self._shortcut: Shortcut | None = None
+        self._entry = self._in_python
+        enlist(self)
 
-    def __call__(self, options: Hashable, *args: Any) -> Any:
-        key, arrays, addresses = [options, chosen_device(), environment_choice()], [], []
-        for arg in args:
-            library = arg is not None and LIBRARIES.get(type(arg))
-            if library is TORCH and not arg.is_sparse:  # the same as below, in fewer calls
-                address = arg.data_ptr()
-                key += arg.device, arg.dtype, arg.shape, arg.stride(), address & 15 if address else None
-            elif library and library.address_source:
-                address, dtype, shape, strides = library.glance(arg)
-                key += library, library.place(arg), dtype, shape, strides, address & 15
-            elif arg is None or type(arg) in (int, float, bool):
-                key.append(arg if arg is None else repr(arg))  # which tells 0.0 from -0.0, and 1 from True
-                continue
-            else:
-                return self.function(options, *args)
-            arrays.append(arg)
-            addresses.append(address)
-        if not arrays or settings.changes() or profiles.active:  # the profiler and the sanitizer must see each launch
-            return self.function(options, *args)
-        if (replay := self._records.get(key := (*key,))) and (result := replay(arrays, addresses)) is not None:
-            return result
-        return self._record(key, options, args, arrays)
+    def __call__(self, *call: Any) -> Any:
+        return self._entry(*call)
 
-    def _record(self, key: Hashable, options: Hashable, args: tuple[Any, ...], arrays: list[Any]) -> Any:
-        token = _tape.set(tape := _Tape(arrays))
+    def forget(self) -> None:
+        self._records.clear()
+        if self._shortcut:
+            self._shortcut.forget()
+
+    def _in_python(self, *call: Any) -> Any:
+        if profiles.active or not (found := _read(call[1:])):  # the profiler must see each launch
+            return self.function(*call)
+        key, arrays, addresses = found
+        key = call[0], chosen_device(), environment_choice(), settings.changes(), *key
+        record = self._records.get(key, False)
+        if record is None:
+            return self.function(*call)
+        if record and all(is_current() for is_current in record.guards):
+            return record.repeat(call, addresses)
+        token = _tape.set(tape := _Tape())
         try:
-            result = self.function(options, *args)
+            result = self.function(*call)
         finally:
             _tape.reset(token)
         if len(self._records) >= MOST_RECORDS:
             self._records.clear()
-        if replay := tape.replay(result):
-            self._records[key] = replay
+        record = tape.record(call, arrays, result)
+        if not (record and self._teach_native(call, record, len(arrays))):
+            self._records[key] = record
         return result
+
+    def _teach_native(self, call: tuple[Any, ...], record: _Record, count: int) -> bool:
+        if not native.is_enabled():
+            return False
+        from gluon_runtime.native import launcher, shortcuts
+
+        if not (loaded := shortcuts.load()) or not (recipe := record.recipe(count)):
+            return False
+        if not self._shortcut:
+            contexts = chosen_device, environment_choice, settings.changes
+            self._shortcut = shortcuts.Shortcut(loaded, self._in_python, contexts)
+            self._entry = self._shortcut.entry
+        return self._shortcut.teach(call, {}, [launcher.EXACT] * len(call), count, recipe)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from operator import index
 from typing import Any
 
@@ -79,6 +79,10 @@ class Library:
     def view(self, array: Any) -> ArrayView:
         raise NotImplementedError
 
+    @cached_property
+    def address_of(self) -> Callable[[Any], int]:
+        return eval(f"lambda x: {self.address_source.format('x')}")
+
     def glance(self, array: Any) -> tuple[int, str, tuple[int, ...], tuple[int, ...]]:
         """The address, dtype, shape and strides, for code that runs at every launch. It may skip `view`'s checks."""
         view = self.view(array)
@@ -109,6 +113,10 @@ class Library:
         from gluon_runtime.devices import device
 
         return device(place).empty(shape, dtype)
+
+    def allocator(self, view: ArrayView) -> Callable[[], Any]:
+        """Makes row-major arrays like this one on a GPU, without holding it. A library with sources must have one."""
+        raise NotImplementedError
 
 
 @cache
@@ -191,6 +199,9 @@ class _Torch(Library):
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return like.new_empty(shape, dtype=_torch_dtype(dtype))
 
+    def allocator(self, view: ArrayView) -> Callable[[], Any]:
+        return partial(sys.modules["torch"].empty, view.shape, dtype=view.owner.dtype, device=view.owner.device)
+
 
 @cache
 def _torch_dtype(dtype: str) -> Any:
@@ -234,8 +245,15 @@ class _CuPy(Library):
         return lambda: current(index).ptr
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
-        with like.device:
-            return sys.modules["cupy"].empty(shape, numpy_dtype(dtype))
+        return self._empty_on(like.device.id, shape, numpy_dtype(dtype))
+
+    def allocator(self, view: ArrayView) -> Callable[[], Any]:
+        return partial(self._empty_on, view.owner.device.id, view.shape, view.owner.dtype)
+
+    @staticmethod
+    def _empty_on(index: int, shape: tuple[int, ...], dtype: Any) -> Any:
+        with (cupy := sys.modules["cupy"]).cuda.Device(index):
+            return cupy.empty(shape, dtype)
 
 
 class _DLPack(Library):

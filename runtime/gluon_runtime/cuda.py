@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -149,7 +149,7 @@ class CudaDevice(Gpu):
 
     def _load(self, program: Program) -> GpuExecutable:
         try:
-            return _CudaExecutable(self, program)
+            return CudaExecutable(self, program)
         except LaunchError as error:
             found = re.search(rb"release (\d+)\.\d+", program.binary)  # ptxas signs its work from CUDA 13 on
             if found and (needed := int(found[1])) > (major := self.driver.version // 1000):
@@ -160,7 +160,7 @@ class CudaDevice(Gpu):
             raise
 
 
-class _CudaExecutable(GpuExecutable):
+class CudaExecutable(GpuExecutable):
     gpu: CudaDevice
     handle_size = _MAP_SIZE
 
@@ -173,6 +173,7 @@ class _CudaExecutable(GpuExecutable):
         self._attribute_list = ctypes.create_string_buffer(b"".join(attributes))
         self.attributes = ATTRIBUTES.pack(ctypes.addressof(self._attribute_list) if attributes else 0, len(attributes))
         self.submit = gpu.driver.library.cuLaunchKernelEx
+        self._encoders: dict[Param, _TensorMapEncoder] = {}  # recipes of the native launcher point into these
 
     def _allow(self, name: str, value: int) -> None:
         attribute = getattr(self.gpu.driver.binding.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
@@ -188,8 +189,8 @@ class _CudaExecutable(GpuExecutable):
                 status = self.submit(*arguments)
         self.gpu.driver.check(status, f"launching {self.metadata.name}")
 
-    def descriptor_encoder(self, param: Param) -> Callable[[Geometry], bytes]:
-        return _TensorMapEncoder(self.gpu, param)
+    def descriptor_encoder(self, param: Param) -> _TensorMapEncoder:
+        return self._encoders.get(param) or self._encoders.setdefault(param, _TensorMapEncoder(self.gpu, param))
 
 
 def _launch_attributes(metadata: Metadata) -> list[bytes]:
@@ -221,6 +222,13 @@ class _TensorMapEncoder:
         self.tiled = _words(box), _words([1] * self.rank)
         self.pack = struct.Struct(f"<{self.rank}Q").pack
 
+    def type_for(self, rounds_to_tf32: bool) -> int:
+        return _MAP_TF32 if rounds_to_tf32 else self.type
+
+    def last_arguments(self, padding: str) -> tuple[int, ...]:
+        """No interleaving, the swizzle, the promotion to L2, and the fill."""
+        return 0, _MAP_SWIZZLES[self.tile.swizzle], _MAP_PROMOTE_128_BYTES, int(padding == "nan")
+
     def _traversal(self, window: Window | None) -> tuple[Any, ...]:
         """The arguments that say which elements a copy takes."""
         if window is None:
@@ -237,16 +245,13 @@ class _TensorMapEncoder:
         skip = -ctypes.addressof(memory) % _MAP_SIZE
         arguments = (
             ctypes.byref(memory, skip),
-            _MAP_TF32 if rounds_to_tf32 else self.type,
+            self.type_for(rounds_to_tf32),
             self.rank,
             ctypes.c_void_p(address),
             self.pack(shape[-1] << padded, *shape[-2::-1]),
             self.pack(*[stride * ITEMSIZE[dtype] for stride in strides[-2::-1]], 0),
             *self._traversal(window),
-            0,  # no interleaving
-            _MAP_SWIZZLES[self.tile.swizzle],
-            _MAP_PROMOTE_128_BYTES,
-            int(padding == "nan"),
+            *self.last_arguments(padding),
         )
         library = self.gpu.driver.library
         encode = library.cuTensorMapEncodeIm2col if window else library.cuTensorMapEncodeTiled

@@ -15,6 +15,9 @@ The block reads just what the decision could depend on, looks the launcher up by
         return
 
 Whatever is new or wrong finds no entry and goes down the general path, which alone words the errors.
+
+Where there is a `native` launcher, that is taught first and stands in front. Blocks are then made only for the calls
+that it passes on.
 """
 
 from __future__ import annotations
@@ -23,8 +26,9 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gluon_runtime import native
 from gluon_runtime.arrays import Library, library_of
 from gluon_runtime.descriptor import TensorDescriptor
 from gluon_runtime.devices import Device, Executable, chosen_device, environment_choice
@@ -33,6 +37,10 @@ from gluon_runtime.errors import LaunchError
 from gluon_runtime.locks import Lock
 from gluon_runtime.operands import SIMPLE_TYPES, as_operand, freeze, stream_handle
 
+if TYPE_CHECKING:
+    from gluon_runtime.native.shortcuts import Shortcut
+
+_SIGNATURE = "grid, /, *args, **kwargs"
 _MAX_BLOCKS = 32
 _MAX_ENTRIES = 4096  # in one block's table
 
@@ -136,6 +144,8 @@ class _Block:
 
     def _add_leaf(self, variable: str, value: Any, mask: int) -> str:
         """Extends the key, and gives the source of the launcher's value."""
+        if value is None:  # a null pointer
+            return "0"
         if type(value) not in (int, float, bool) and type(number := as_operand(value)) in (int, float, bool):
             self.steps.append(f"{variable}_plain = {type(number).__name__}({variable})")  # a NumPy scalar, say
             variable, value = f"{variable}_plain", number
@@ -212,16 +222,22 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()  # those that have remembered a launch
+_remembering: weakref.WeakSet[Any] = weakref.WeakSet()
 _listing = Lock()
+
+
+def enlist(memory: Any) -> None:
+    """Makes `forget_all` call `memory.forget()`."""
+    with _listing:
+        _remembering.add(memory)
 
 
 def forget_all() -> None:
     """Sends the next launch of every kernel down the general path."""
     with _listing:
-        known = list(_dispatchers)
-    for dispatcher in known:
-        dispatcher.forget()
+        known = list(_remembering)
+    for memory in known:
+        memory.forget()
 
 
 class Dispatcher:
@@ -243,7 +259,8 @@ class Dispatcher:
             "integer_type": integer_type,
             "stream_handle": stream_handle,
         }
-        self.entry = self._define_entry()
+        self._shortcut: Shortcut | None = None
+        self.entry = self._in_python = self._define_entry()
 
     def _name_of(self, value: Any) -> str:
         self._namespace[f"object_{id(value):x}"] = value
@@ -256,7 +273,7 @@ class Dispatcher:
 
     def _define_entry(self) -> Any:
         blocks = "".join(source for _, _, source in self._blocks.values())
-        return self._define("grid, /, *args, **kwargs", f"{blocks} return general(grid, args, kwargs)\n")
+        return self._define(_SIGNATURE, f"{blocks} return general(grid, args, kwargs)\n")
 
     def remember(
         self, call: Call, device: Device, executable: Executable, result: Any, is_current: Callable[[], bool] | None
@@ -265,8 +282,10 @@ class Dispatcher:
 
         The call's arrays must all be on `device`.
         """
-        with _listing:
-            _dispatchers.add(self)
+        enlist(self)
+        if device.kind == "cuda" and native.is_enabled():
+            if native.is_first_launch() or self._teach_native(call, device, executable, result, is_current):
+                return
         with self._lock:
             try:
                 block = _Block(call, device, self._name_of)
@@ -280,14 +299,30 @@ class Dispatcher:
                 table: dict[Any, Any] = {}
                 key_of = self._define("args, kwargs", block.key_source())
                 self._blocks[shape] = table, key_of, block.source(self._name_of(table))
-                self.entry.__code__ = self._define_entry().__code__  # in place, since callers may hold `entry`
+                self._in_python.__code__ = self._define_entry().__code__  # in place, since callers may hold it
             table, key_of, _ = self._blocks[shape]
             if len(table) == _MAX_ENTRIES:
                 table.clear()
             stream = block.libraries.pop().stream_getter(device.index)
             table[key_of(call.args, call.kwargs)] = launch, stream, is_current, result
 
+    def _teach_native(self, call: Call, device: Device, *launch: Any) -> bool:
+        from gluon_runtime.native import launches, shortcuts
+
+        if not (loaded := shortcuts.load()):
+            return False
+        with self._lock:
+            if not self._shortcut:
+                held, self._in_python = self._in_python, self._define_entry()
+                contexts = [self._namespace[name] for name in ("chosen_device", "environment_choice", "context")]
+                self._shortcut = shortcuts.Shortcut(loaded, self._in_python, contexts)
+                self.entry = self._namespace["entry"] = self._shortcut.entry
+                held.__code__ = self._define(_SIGNATURE, " return entry(grid, *args, **kwargs)\n").__code__
+        return launches.teach(self._shortcut, call, device.index, *launch)
+
     def forget(self) -> None:
+        if self._shortcut:
+            self._shortcut.forget()
         with self._lock:
             for table, _, _ in self._blocks.values():
                 table.clear()

@@ -27,7 +27,7 @@ from gluon_runtime.elements import ITEMSIZE, element_type, numpy_dtype
 from gluon_runtime.errors import LaunchError
 from gluon_runtime.locks import Lock
 from gluon_runtime.operands import Grid, Operand, arrays_in, stream_handle
-from gluon_runtime.packing import make_launcher
+from gluon_runtime.packing import layout_of, make_launcher
 from gluon_runtime.program import Param, Program
 from gluon_runtime.scratch import Scratch
 
@@ -221,6 +221,10 @@ class _DeviceArrays(Library):
     def stream_getter(self, index: int) -> Callable[[], int]:
         return lambda: 0
 
+    def allocator(self, view: ArrayView) -> Callable[[], DeviceArray]:
+        device, shape, dtype = view.owner.device, view.shape, view.dtype
+        return lambda: device.empty(shape, dtype)
+
 
 LIBRARIES[DeviceArray] = _DeviceArrays()
 
@@ -228,7 +232,7 @@ LIBRARIES[DeviceArray] = _DeviceArrays()
 class GpuExecutable:
     """A loaded kernel. Each vendor adds the rest of `packing.Submitter`."""
 
-    handle_size: int
+    handle_size: int  # bytes that stand for a descriptor's base
     attributes = b""
     submit: Callable[..., int]
 
@@ -237,6 +241,7 @@ class GpuExecutable:
         module = gpu.call("ModuleLoadData", program.binary)
         self.function = int(gpu.call("ModuleGetFunction", module, self.metadata.name.encode()))
         self._params = self.metadata.params + (Param("scratch", "pointer", "u8"),) * bool(self.metadata.global_scratch)
+        self.layout = layout_of(self._params, self.handle_size)
         self._launchers: dict[tuple[bool, ...], Callable[..., None]] = {}
 
     def submit_arguments(self, config: int, pointers: int) -> tuple[Any, ...]:

@@ -114,6 +114,11 @@ class Kernel:
     def _dispatcher(self) -> Dispatcher:
         return Dispatcher(self.name, self._check_and_run)
 
+    def loaded_on(self, device: Device) -> Executable:
+        if device not in self._executables:
+            self._executables[device] = device.load(self.program)
+        return self._executables[device]
+
     def run_bound(
         self,
         device: Device,
@@ -126,11 +131,9 @@ class Kernel:
         """Launches on operands that suit the program, and teaches `dispatcher` to repeat it."""
         extents = checked_grid(call.grid(grid), self.metadata)
         kernel = profiles.to_launch(self) if profiles.active else self
-        if device not in kernel._executables:
-            kernel._executables[device] = device.load(kernel.program)
-        kernel._executables[device].run(extents, operands, call.stream())
+        (executable := kernel.loaded_on(device)).run(extents, operands, call.stream())
         if not profiles.active and all(view.place == device.name for view in arrays_in(operands)):
-            dispatcher.remember(call, device, kernel._executables[device], self, is_current)
+            dispatcher.remember(call, device, executable, self, is_current)
 
     @property
     def _has_timeline(self) -> bool:
@@ -177,7 +180,7 @@ class Kernel:
                 return None
             param = next(params)
             out.append(_checked(param, binding, value))
-            return None if value is None else Leaf(param.divisibility)
+            return Leaf(param.divisibility)
         except LaunchError as error:
             raise LaunchError(f"{self.name}: argument '{name}': {error}") from None
 

@@ -79,7 +79,7 @@ def freeze(value: Any) -> Any:
         return (kind, kinds, *value) if SIMPLE_TYPES.issuperset(kinds) else (kind, None, *map(freeze, value))
     if hasattr(kind, "__constexpr__"):
         return "constexpr", freeze(value.__constexpr__())
-    if _is_its_own_key(kind):
+    if is_its_own_key(kind):
         return kind, value
     if isinstance(value, Mapping):
         return kind, *map(freeze, value.items())
@@ -93,7 +93,7 @@ def freeze(value: Any) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _is_its_own_key(kind: Any) -> bool:
+def is_its_own_key(kind: Any) -> bool:
     """Objects that equal only themselves, and ours, whose equality is exact."""
     is_exact = kind.__eq__ is object.__eq__ or kind.__module__.startswith("gluon.") or issubclass(kind, type | Enum)
     return is_exact and kind.__hash__ is not None

@@ -41,7 +41,7 @@ class Submitter(Protocol):
     """A vendor's side of a launch."""
 
     metadata: Metadata
-    handle_size: int  # bytes that stand for a descriptor's base
+    layout: Layout
     attributes: bytes  # what follows CONFIG
     submit: Callable[..., int]  # gives the driver's status
 
@@ -49,13 +49,13 @@ class Submitter(Protocol):
         """The arguments of `submit`, given the addresses of the configuration and of the list of parameters."""
 
     def descriptor_encoder(self, param: Param) -> Callable[[Geometry], bytes]:
-        """A function for the first `handle_size` bytes of a descriptor."""
+        """A function for the bytes that stand for a descriptor's base."""
 
     def recover(self, status: int, arguments: tuple[Any, ...]) -> None:
         """Fixes the cause of a failed `submit` and repeats it, or raises LaunchError."""
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     format: str
     offsets: list[int]  # of each parameter as the kernel declares them; a descriptor is several
 
@@ -71,14 +71,14 @@ def _fields(param: Param, handle_size: int) -> list[tuple[str, int, int]]:
     return [(f"{handle_size}s", handle_size, min(handle_size, 64)), *[("i", 4, 4)] * rank, *[("q", 8, 8)] * rank]
 
 
-def _layout(params: tuple[Param, ...], handle_size: int) -> _Layout:
+def layout_of(params: tuple[Param, ...], handle_size: int) -> Layout:
     codes, offsets, end = [], [], 0
     for param in params:
         for code, size, alignment in _fields(param, handle_size):
             codes.append(f"{-end % alignment}x{code}")
             offsets.append(end + -end % alignment)
             end = offsets[-1] + size
-    return _Layout(f"<{''.join(codes)}{-end % 8}x", offsets)
+    return Layout(f"<{''.join(codes)}{-end % 8}x", offsets)
 
 
 def _value_source(param: Param, name: str) -> str:
@@ -121,7 +121,7 @@ def launch(grid, stream, {names}):
 def make_launcher(submitter: Submitter, params: tuple[Param, ...], passed: tuple[bool, ...]) -> Callable[..., None]:
     """See `Executable.launcher`. A pointer's value is its address, and a descriptor's is its geometry."""
     metadata = submitter.metadata
-    layout = _layout(params, submitter.handle_size)
+    layout = submitter.layout
     names = [f"v{position}" for position in range(len(passed))]
     used = [name for name, is_passed in zip(names, passed) if is_passed]
     slots: list[Any] = []
@@ -161,7 +161,7 @@ def _cached_encoder(encode: Callable[[Geometry], bytes]) -> Callable[[tuple[Any,
     return fields
 
 
-def _new_slot(submitter: Submitter, layout: _Layout) -> tuple[Any, ...]:
+def _new_slot(submitter: Submitter, layout: Layout) -> tuple[Any, ...]:
     """A buffer, the arguments of `submit` that point into it, and what else must stay alive."""
     config = struct.calcsize(layout.format)
     size = config + CONFIG.size + len(submitter.attributes)

@@ -4,10 +4,11 @@ from contextlib import contextmanager
 from unittest import mock
 
 from gluon.kernels.flash import calls, families
+from gluon_runtime.dispatch import forget_all
 
 
 def forget_plans():
-    calls._replayed._records.clear()
+    forget_all()
     calls._plan.cache_clear()
     families.launcher.cache_clear()
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 _HANDLER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64))
-INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, INVALID_HANDLE = 1, 2, 201, 400
+INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, INVALID_HANDLE, INVALID_CLUSTER_SIZE = 1, 2, 201, 400, 912
 
 
 @dataclass
@@ -125,8 +125,11 @@ class Driver:
             return INVALID_CONTEXT if self.current is None else INVALID_HANDLE
         if 0 in grid or grid[0] >> 31 or max(grid[1:]) > self.most_blocks:
             return INVALID_VALUE
-        sizes = self.sizes.get(name, ())
-        params = [ctypes.string_at(address, size) for address, size in zip(get(pointers, f"{len(sizes)}Q"), sizes)]
+        if grid[0] % attributes.get("CLUSTER_DIMENSION", [1])[0]:
+            return INVALID_CLUSTER_SIZE
+        # Kernels of one name may have fewer parameters than `sizes` says, and the runtime ends its list with a null.
+        addresses = itertools.takewhile(bool, (get(pointers + 8 * i, "Q")[0] for i in itertools.count()))
+        params = [ctypes.string_at(address, size) for size, address in zip(self.sizes.get(name, ()), addresses)]
         launch = Launch(name, device, grid, block, shared, stream, params, attributes)
         self.launches.append(launch)
         if self.on_launch:
@@ -142,7 +145,7 @@ class Cuda(Driver):
     }
 
     def __init__(self, folder):
-        self.maps = []
+        self.maps = {}  # the fields of each tensor map, by a hash that stands in its first word
         super().__init__(folder)
 
     @property
@@ -210,7 +213,6 @@ class Cuda(Driver):
             return INVALID_CONTEXT
         if out % 64 or address % 16 or get(steps, f"{rank}I") != (1,) * rank or low(inter):
             return INVALID_VALUE
-        put(out, "128s", struct.pack("QQ", len(self.maps), (1 << 64) - 1))
         fields = {
             "type": driver.CUtensorMapDataType(low(type)).name.removeprefix("CU_TENSOR_MAP_DATA_TYPE_"),
             "address": address,
@@ -220,7 +222,11 @@ class Cuda(Driver):
             "swizzle": driver.CUtensorMapSwizzle(low(swizzle)).name.removeprefix("CU_TENSOR_MAP_SWIZZLE_"),
             "nan": bool(low(fill)),
         }
-        self.maps.append(fields)
+        self._put_map(out, fields)
+
+    def _put_map(self, out, fields):
+        self.maps[number := hash((*fields.items(),))] = fields
+        put(out, "128s", struct.pack("qq", number, -1))
 
     def cuTensorMapEncodeIm2col(
         self, out, type, rank, address, shape, strides, lower, upper, channels, pixels, steps, inter, swizzle, l2, fill
@@ -235,10 +241,11 @@ class Cuda(Driver):
         ):
             return status
         corners = get(lower, f"{count - 2}i"), get(upper, f"{count - 2}i")
-        self.maps[-1] |= {"box": (low(channels), low(pixels)), "corners": corners, "steps": get(steps, f"{count}I")}
+        window = {"box": (low(channels), low(pixels)), "corners": corners, "steps": get(steps, f"{count}I")}
+        self._put_map(out, self.maps[get(out, "q")[0]] | window)
 
     def map_of(self, param):
-        return self.maps[struct.unpack_from("Q", param)[0]]
+        return self.maps[struct.unpack_from("q", param)[0]]
 
 
 class Hip(Driver):

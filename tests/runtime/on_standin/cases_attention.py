@@ -3,8 +3,9 @@
 import pytest
 
 from gluon.kernels import attention, flash_attn_with_kvcache, replays
-from gluon.kernels.flash import calls
+from gluon_runtime.dispatch import forget_all
 from gluon_runtime.elements import ITEMSIZE
+from support.launches import forget_plans
 
 
 def sizes_of(param):
@@ -39,7 +40,7 @@ def test_a_replay_submits_what_a_full_call_does(case, driver, cuda, monkeypatch)
         return function(*args).address, [*driver.launches]
 
     monkeypatch.setattr(replays, "launch", sized)
-    monkeypatch.setattr(calls._replayed, "_records", {})
+    forget_plans()
     first, second = case(allocate), case(allocate)
     submitted(*first)
 
@@ -51,6 +52,6 @@ def test_a_replay_submits_what_a_full_call_does(case, driver, cuda, monkeypatch)
     count, order = len(through_python), iter(range(100))
     replayed = submitted(*second)
     assert len(through_python) == count == len(replayed[1])
-    calls._replayed._records.clear()
+    forget_all()
     order = iter(range(100))
     assert submitted(*second) == replayed and len(through_python) == 2 * count

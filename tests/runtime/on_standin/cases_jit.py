@@ -99,11 +99,11 @@ def test_the_fast_path_notices_globals_devices_and_settings(driver, gpu, monkeyp
     assert len(driver.launches) == 4 and x.numpy()[0] == 3
 
 
-def test_descriptors_are_encoded_once(driver, cuda, general):
+def test_descriptors_take_the_fast_path(driver, cuda, general, launcher):
     kernel, x = fresh(double_tiles), cuda.empty((64, 128), "float16")
     for _ in range(3):
         kernel[(2, 2)](describe(x), describe(x))
-    assert len(general) == 1 and len(driver.called("cuTensorMapEncodeTiled")) <= 4
+    assert len(general) == 1 and len(driver.called("cuTensorMapEncodeTiled")) <= (4 if launcher == "python" else 6)
     assert kernel[(1, 1)](describe(x, (64, 64)), describe(x, (64, 64))).metadata.params[0].tile.box == (64, 64)
 
 

@@ -7,7 +7,8 @@ import pytest
 import gluon
 import gluon.language as gl
 from gluon.kernels import grouped_matmul, matmul, replays
-from gluon.kernels.gemm import operators, routes
+from gluon.kernels.gemm import routes
+from gluon_runtime.dispatch import forget_all
 
 
 @pytest.fixture
@@ -15,8 +16,7 @@ def routed(monkeypatch):
     """The problems that took the long way."""
     found, run = [], routes.run
     monkeypatch.setattr(routes, "run", lambda problem: found.append(problem.sizes) or run(problem))
-    for function in operators.replayed_dense, operators.replayed_grouped:
-        monkeypatch.setattr(function, "_records", {})
+    forget_all()
     return found
 
 
@@ -57,10 +57,13 @@ def test_each_replay_has_a_workspace_of_its_own(driver, cuda, routed, monkeypatc
     )
 
 
-def test_a_call_on_one_array_twice_is_not_taken_for_others(cuda, routed):
-    a = cuda.empty((16, 16), "fp16")
-    matmul(a, a)
-    assert not operators.replayed_dense._records and replays._tape.get() is None
+def test_a_call_on_one_array_twice_is_not_taken_for_others(driver, cuda, routed):
+    driver.sizes["matmul_kernel"] = [128, 4, 4, 8, 8] * 2
+    a, b = (cuda.empty((16, 16), "fp16") for _ in range(2))
+    for pair in (a, a), (a, b), (b, b), (b, a):
+        matmul(*pair)
+        assert [driver.map_of(driver.launches[-1].params[at])["address"] for at in (5, 0)] == [x.address for x in pair]
+    assert len(routed) == 2 and replays._tape.get() is None
 
 
 FACTOR = gl.constexpr(2.0)

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import itertools
 import struct
 import threading
 import tracemalloc
@@ -11,33 +10,8 @@ import numpy as np
 import pytest
 
 import gluon_runtime
-from gluon_runtime import Kernel, LaunchError, TensorDescriptor
-from gluon_runtime.elements import ITEMSIZE
-from gluon_runtime.program import Metadata, Param, Program, TileSpec
-
-_serial = itertools.count()
-
-
-@pytest.fixture
-def make(driver, gpu):
-    """A kernel with parameters such as "*fp32" or "i32", or `Param`s."""
-
-    def make(*spellings, **fields):
-        params, sizes = [], []
-        for name, param in zip("abcdefghijklmn", spellings):
-            if isinstance(param, str):
-                param = Param(name, "pointer" if param[0] == "*" else "scalar", param.lstrip("*"))
-            params.append(param)
-            if param.tile:
-                rank = len(param.tile.box)
-                sizes += [128 if gpu.kind == "cuda" else 8, *[4] * rank, *[8] * rank]
-            else:
-                sizes.append(8 if param.kind == "pointer" else ITEMSIZE[param.dtype])
-        metadata = Metadata(f"k{next(_serial)}", gpu.target, tuple(params), 4, gpu.warp_size, **fields)
-        driver.sizes[metadata.name] = sizes + [8] * bool(metadata.global_scratch)
-        return Kernel(Program(metadata, b"binary", ""))
-
-    return make
+from gluon_runtime import LaunchError, TensorDescriptor
+from gluon_runtime.program import Param, TileSpec
 
 
 def address(param):
@@ -67,6 +41,13 @@ def test_every_scalar_type_on_the_general_and_the_fast_path(driver, gpu, make):
     first, second = driver.launches
     assert first == second and first.params == want
     assert (first.grid, first.block, first.shared) == ((3, 2, 1), (4 * gpu.warp_size, 1, 1), 512)
+
+
+def test_none_is_a_null_pointer_on_both_paths(driver, gpu, make):
+    kernel, x = make("*fp32", "*fp32"), gpu.empty(4, "float32")
+    for _ in range(3):
+        kernel[(1,)](None, x)
+        assert [*map(address, driver.launches[-1].params)] == [0, x.address]
 
 
 def test_a_repeated_launch_is_one_call(driver, cuda, make):
@@ -210,8 +191,9 @@ def test_clusters_on_amd(driver, gpu, make):
     assert driver.launches[0].grid == (12, 2, 1)
 
 
-def test_launches_take_turns_in_their_streams_scratch(driver, gpu, make):
+def test_launches_take_turns_in_their_streams_scratch(driver, gpu, make, monkeypatch):
     x, other = gpu.empty(4, "float32"), gpu.stream()
+    monkeypatch.setattr(gpu.scratch, "_arenas", {})
     kernel = make("*fp32", global_scratch=128, launch_cooperative_grid=True)
     for grid, stream in ((3,), None), ((5, 2), None), ((3,), other), ((1 << 14,), None):
         kernel[grid](x, stream=stream)
@@ -236,7 +218,7 @@ def test_overlapping_launches_get_scratch_of_their_own(driver, gpu, make):
     assert [(start - starts[0]) // (128 * 2048) for start in starts] == [0, 1, 2, 3, 0]
 
 
-def test_descriptor_arguments(driver, gpu, make):
+def test_descriptor_arguments(driver, gpu, make, launcher):
     kernel = make("i8", Param("d", "descriptor", "bf16", TileSpec((2, 32, 128), (2, 32, 64), 128)), "i16")
     base = gpu.empty((3, 40, 200), "bfloat16")
     for rows in (40, 30, 40):
@@ -248,7 +230,7 @@ def test_descriptor_arguments(driver, gpu, make):
             continue
         want = {"shape": (200, rows, 3), "strides": (400, 16000), "box": (64, 32, 2), "swizzle": "128B", "nan": True}
         assert driver.map_of(handle) == {"type": "BFLOAT16", "address": base.address, **want}
-    assert len(driver.called("cuTensorMapEncodeTiled")) == 2 * (gpu.kind == "cuda")
+    assert len(driver.called("cuTensorMapEncodeTiled")) == (2 + (launcher == "native")) * (gpu.kind == "cuda")
 
 
 def test_a_changed_descriptor_is_checked_again(driver, cuda, make):

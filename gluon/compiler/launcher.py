@@ -1,0 +1,31 @@
+"""Supplies the runtime with the machine code of its native launcher, from the disk cache if it can."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from gluon import settings
+from gluon.compiler import cache
+from gluon.core.errors import CompilationError
+from gluon_runtime.native import Code
+
+
+def machine_code(module: ModuleType) -> Code | None:
+    """None if the module's source or LLVM is not to be had. The code depends on the layout of Python's objects."""
+    try:
+        source, folder = Path(module.__file__ or "").read_text(), settings.current().cache_dir
+        key = cache.make_key(source, sys.version, sys.abiflags)
+        if folder and (found := cache.read(folder, key, Code)):
+            return found
+        from gluon.codegen import host
+        from gluon.compiler.build import compiling
+
+        with compiling():
+            code = host.compile_module(source, vars(module))
+    except (OSError, UnicodeError, ImportError, CompilationError):
+        return None
+    if folder and code:
+        cache.write(folder, key, code)
+    return code

@@ -1,0 +1,45 @@
+"""The native launcher: machine code that repeats launches, and whole calls of the library, without running Python.
+
+`launcher` is its source, `shortcuts` makes callables of it, and `recipes` writes what they are to do. The runtime has
+no compiler, so it goes without unless one has been named by `compile_with`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import NamedTuple
+
+
+@dataclass
+class Code:
+    """Machine code that runs at any address."""
+
+    text: bytes
+    entry: int  # an offset
+    imports: tuple[str, ...]  # the C functions whose addresses it expects, in order
+
+
+class Compiler(NamedTuple):
+    is_enabled: Callable[[], bool]
+    compile: Callable[[ModuleType], Code | None]
+
+
+compiler: Compiler | None = None
+_launches = itertools.count()
+
+
+def compile_with(given: Compiler) -> None:
+    global compiler
+    compiler = given
+
+
+def is_enabled() -> bool:
+    return compiler is not None and compiler.is_enabled()
+
+
+def is_first_launch() -> bool:
+    """True once. A process's first launch is not remembered, so it is the second that waits for the launcher."""
+    return not next(_launches)

@@ -1,0 +1,127 @@
+"""Loads the native launcher, and makes Python callables of it."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import platform
+import struct
+import sys
+import sysconfig
+from array import array
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from gluon_runtime import native
+from gluon_runtime.native import launcher, readers
+from gluon_runtime.native.launcher import Form, Owner, Recipe
+
+MOST_RECIPES = 4096  # for one form of call
+_MOST_FORMS = 32
+_FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
+_METHOD = struct.Struct("PPiP")  # PyMethodDef
+
+
+class Loaded(NamedTuple):
+    imports: bytes
+    make: Callable[[Owner], Any]
+
+
+def _is_known_interpreter() -> bool:
+    """The launcher relies on the global lock, and reads tuples, bytes and floats as CPython's macros do."""
+    if (sys.implementation.name, sys.platform, platform.machine(), sys.maxsize) != (
+        "cpython",
+        "linux",
+        "x86_64",
+        2**63 - 1,
+    ):
+        return False
+    sample = b"12345678", 1.5
+    found = (
+        ctypes.c_size_t.from_address(id(sample) + 8 * launcher.TYPE).value,
+        ctypes.c_size_t.from_address(id(sample) + 8 * launcher.LENGTH).value,
+        ctypes.c_size_t.from_address(id(sample) + launcher.ITEMS).value,
+        ctypes.string_at(id(sample[0]) + launcher.CONTENTS, 8),
+        ctypes.c_double.from_address(id(sample[1]) + 8 * launcher.FLOAT_VALUE).value,
+    )
+    return found == (id(tuple), 2, id(sample[0]), *sample) and not sysconfig.get_config_var("Py_GIL_DISABLED")
+
+
+def _map(code: native.Code) -> int | None:
+    """The address of a PyMethodDef for the code. Neither is ever unmapped, since objects may launch as they die."""
+    word, name = ctypes.c_ssize_t, b"launch".ljust(32, b"\0")
+    allocate = ctypes.CFUNCTYPE(word, *[word] * 6)(("mmap", ctypes.pythonapi))
+    protect = ctypes.CFUNCTYPE(ctypes.c_int, *[word] * 3)(("mprotect", ctypes.pythonapi))
+    size = _METHOD.size + len(name) + len(code.text)
+    start = allocate(0, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if start == -1:
+        return None
+    method = _METHOD.pack(start + _METHOD.size, start + size - len(code.text) + code.entry, _FASTCALL_WITH_KEYWORDS, 0)
+    ctypes.memmove(start, method + name + code.text, size)
+    return None if protect(start, size, mmap.PROT_READ | mmap.PROT_EXEC) else start
+
+
+@cache
+def load() -> Loaded | None:
+    """None if this process cannot run the launcher."""
+    code = native.compiler.compile(launcher) if native.compiler and _is_known_interpreter() else None
+    if not code or not all(hasattr(ctypes.pythonapi, name) for name in code.imports) or not (method := _map(code)):
+        return None
+    imports = array("Q", [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in code.imports])
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    new_function = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+    return Loaded(imports.tobytes(), lambda owner: new_function(method, owner, None))
+
+
+class _Spy:
+    """Takes the place of a table of recipes, to learn the key that the launcher looks up."""
+
+    key: bytes | None = None
+
+    def __getitem__(self, key: bytes) -> Recipe:
+        self.key = key
+        raise KeyError
+
+
+class Shortcut:
+    """`entry(*args, **kwargs)` follows a recipe if it has been taught one for such a call, and else calls `fallback`.
+
+    A recipe holds only as long as each of the functions `contexts` gives the same.
+    """
+
+    def __init__(self, loaded: Loaded, fallback: Callable[..., Any], contexts: Sequence[Callable[[], Any]]) -> None:
+        tables = readers.kinds, readers.kind_of, readers.numbers_by_id, readers.number_of
+        self._owner, self._make = Owner(loaded.imports, *tables, Exception, (*contexts,), {}, (), fallback), loaded.make
+        self.entry = self._make(self._owner)
+
+    def _key(self, args: Sequence[Any], kwargs: dict[str, Any], modes: bytes) -> bytes | None:
+        spy: Any = _Spy()
+        forms = {(*kwargs,): {len(args): Form(modes, spy)}}
+        self._make(self._owner._replace(forms=forms, fallback=lambda *args, **kwargs: None))(*args, **kwargs)
+        return spy.key
+
+    def teach(self, args: Sequence[Any], kwargs: dict[str, Any], modes: list[int], count: int, recipe: Recipe) -> bool:
+        """Gives whether that is news: if the launcher knew the call and passed it on, it may well do so again.
+
+        `modes` say how to read the arguments, and the recipe expects `count` values from them.
+        """
+        forms = self._owner.forms
+        if len(modes) + len(recipe.allocators) > launcher.MOST_OBJECTS or len(forms) >= _MOST_FORMS:
+            return False
+        by_count = forms.setdefault((*kwargs,), {})
+        form = by_count.get(len(args))
+        if form:  # a parameter that was once more than a constant stays so, lest its values all become keys
+            modes = [*map(max, modes, array("q", form.modes))]
+        packed = array("q", modes).tobytes()
+        key = self._key(args, kwargs, packed)
+        if key is None or int.from_bytes(key[-8:], "little") != count:
+            return False
+        if not form or form.modes != packed or len(form.recipes) >= MOST_RECIPES:
+            form = by_count[len(args)] = Form(packed, {})
+        is_news = key not in form.recipes
+        form.recipes[key] = recipe
+        return is_news
+
+    def forget(self) -> None:
+        self._owner.forms.clear()
