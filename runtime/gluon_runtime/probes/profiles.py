@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from gluon_runtime import dispatch
+from gluon_runtime.errors import LaunchError
 
 if TYPE_CHECKING:
     from gluon_runtime.kernel import Kernel
@@ -60,6 +61,12 @@ class Profile:
 
     def _read(self) -> list[Launch]:
         self._unread_bytes = 0
+        for recording in tuple(self._recordings):
+            try:
+                recording.launch()
+            except LaunchError:  # After a kernel has crashed, the driver refuses every copy.
+                self._recordings.remove(recording)
+                self.skipped[recording.name, "a kernel crashed before the timelines were read"] += 1
         return [recording.launch() for recording in self._recordings]
 
     @property
@@ -92,10 +99,10 @@ class Profile:
         The picture is of the launch with the index `launch`, and of the CTA with the ids `cta`. By default, those
         are the last launch and the first CTA that was recorded.
         """
-        from gluon_runtime.probes import pictures
+        from gluon_runtime.probes import pictures, trace
 
         writers: dict[str, Callable[[], str]] = {
-            ".json": lambda: pictures.chrome_trace(self.launches),
+            ".json": lambda: trace.chrome_trace(self.launches),
             ".svg": lambda: pictures.svg(self.launches, launch, cta),
         }
         if (suffix := Path(path).suffix.lower()) not in writers:
