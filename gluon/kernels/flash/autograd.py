@@ -62,7 +62,8 @@ def _(q: Any, k_cache: Any, v_cache: Any, *rest: Any) -> tuple[Any, Any]:
     f"{_CALL}) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 def _backward(do: Any, dlse: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, *flat: Any) -> tuple[Any, ...]:
-    *gradients, dsinks = calls.backward(do, dlse, q, k, v, o, lse, *_nested(flat))
+    inputs, mod_args, options = _nested(flat)
+    *gradients, dsinks = calls.backward(options, do, dlse, q, k, v, o, lse, *inputs, *mod_args)
     return *gradients, q.new_empty(0) if dsinks is None else dsinks
 
 
@@ -105,9 +106,7 @@ def forward(
     """`calls.forward`, through an operator if torch has to see the call."""
     others = mod_args if inputs.sinks is inputs.alibi_slopes is None else (inputs.sinks, inputs.alibi_slopes, *mod_args)
     if not is_watched((q, k, v, *others)):
-        if wants_lse or options.score_mod is not None or options.mask_mod is not None:
-            return calls.forward(q, k, v, inputs, mod_args, options, wants_lse, new)
-        return calls.infer(q, k, v, inputs, options, new), None
+        return calls.forward(q, k, v, inputs, mod_args, options, wants_lse, new)
     flat = _flat(inputs, mod_args, options)
     return _forward(q, k, v, *flat) if new is None else _with_update(q, k, v, *new, *flat)
 
@@ -117,5 +116,5 @@ def backward(arrays: tuple, inputs: Inputs, mod_args: tuple, options: Options) -
     if is_watched(arrays):
         gradients = _backward(*arrays, *_flat(inputs, mod_args, options))
     else:
-        gradients = calls.backward(*arrays, inputs, mod_args, options)
+        gradients = calls.backward(options, *arrays, *inputs, *mod_args)
     return gradients[:3] if inputs.sinks is None else gradients

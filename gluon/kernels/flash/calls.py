@@ -19,6 +19,7 @@ from gluon.kernels.flash.problem import Arrays, Extras, Gradients, Problem, Tabl
 from gluon.kernels.replays import Replayed
 
 NO_INPUTS, NO_EXTRAS = Inputs(), Extras()
+_INPUTS = len(Inputs._fields)
 
 
 class Plan(NamedTuple):
@@ -99,10 +100,9 @@ def _prepare(
     return plan, qkv, _extras(inputs, appended, mod_args)
 
 
-def forward(
+def _forward(
     q: Any, k: Any, v: Any, inputs: Inputs, mod_args: tuple, options: Options, wants_lse: bool, new: Update | None
 ) -> tuple[Any, Any]:
-    """The result, and the LSE or None."""
     plan, qkv, extras = _prepare("forward", (q, k, v), inputs, mod_args, options, new)
     problem = plan.problem
     o, lse = empty(q, plan.o_shape, problem.out_dtype), empty(q, plan.lse_shape, "fp32") if wants_lse else None
@@ -116,43 +116,45 @@ def forward(
     return o, lse
 
 
-def _result_alone(key: tuple[Options, tuple], q: Any, k: Any, v: Any, *rest: Any) -> Any:
-    (options, flags), count = key, len(Inputs._fields)
-    new = Update(*rest[count:], *flags) if flags else None
-    return forward(q, k, v, Inputs(*rest[:count]), (), options, False, new)[0]
+@Replayed
+def _replayed(key: tuple[Options, bool, tuple], q: Any, k: Any, v: Any, *rest: Any) -> tuple[Any, Any]:
+    (options, wants_lse, flags), inputs, rest = key, Inputs(*rest[:_INPUTS]), rest[_INPUTS:]
+    new, mod_args = (Update(*rest[:4], *flags), rest[4:]) if flags else (None, rest)
+    return _forward(q, k, v, inputs, mod_args, options, wants_lse, new)
 
 
-_replayed = Replayed(_result_alone)
-
-
-def infer(q: Any, k: Any, v: Any, inputs: Inputs, options: Options, new: Update | None) -> Any:
-    """The result of `forward`, with less time on the host. The user's functions may change, so there must be none."""
+def forward(
+    q: Any, k: Any, v: Any, inputs: Inputs, mod_args: tuple, options: Options, wants_lse: bool, new: Update | None
+) -> tuple[Any, Any]:
+    """The result, and the LSE or None."""
     if new is None:
-        return _replayed((options, ()), q, k, v, *inputs)
-    return _replayed(
-        (options, (new.interleaved, new.queries_advance)), q, k, v, *inputs, new.k, new.v, new.cos, new.sin
-    )
+        return _replayed((options, bool(wants_lse), ()), q, k, v, *inputs, *mod_args)
+    return _replayed((options, bool(wants_lse), new[4:]), q, k, v, *inputs, *new[:4], *mod_args)
 
 
-def _result(name: str, array: Any, shape: tuple[int, ...], dtype: str) -> Any:
-    """A result of the forward pass or its gradient, laid out as the forward pass lays it out."""
+def _result(name: str, array: Any, shape: tuple[int, ...], dtype: str, fits: Callable = is_dense) -> Any:
+    """A result of the forward pass or its gradient. It is copied unless its strides fit."""
     described = describe(array, name)
     checks.check_array(name, described, (dtype,), shape)
-    return array if described.aligned and is_dense(described) else dense_copy(array)
+    return array if described.aligned and fits(described) else dense_copy(array)
 
 
+@Replayed
 def backward(
-    do: Any, dlse: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, inputs: Inputs, mod_args: tuple, options: Options
+    options: Options, do: Any, dlse: Any, q: Any, k: Any, v: Any, o: Any, lse: Any, *rest: Any
 ) -> tuple[Any, Any, Any, Any]:
-    """The gradients of q, k and v, and that of the sinks or None."""
+    """The gradients of q, k and v, and that of the sinks or None. `rest` is the `Inputs`, and then `mod_args`."""
+    inputs, mod_args = Inputs(*rest[:_INPUTS]), rest[_INPUTS:]
     plan, (q, k, v), extras = _prepare("backward", (q, k, v), inputs, mod_args, options)
     problem = plan.problem
-    o, do = (_result(name, x, plan.o_shape, problem.dtype) for name, x in (("out", o), ("dout", do)))
+    o = _result("out", o, plan.o_shape, problem.dtype)
+    do = _result("dout", do, plan.o_shape, problem.dtype, is_aligned)  # a model often transposes it
     lse = _result("softmax_lse", lse, plan.lse_shape, "fp32")
     dlse = None if dlse is None else _result("dlse", dlse, plan.lse_shape, "fp32")
     results = [(empty if plan.launch else zeros)(x, x.shape, problem.dtype) for x in (q, k, v)]
     operands = tuple(operand_of(dense((*x.shape,), problem.dtype), options.layout) for x in results)
-    arrays, gradients = Arrays(q, k, v, o, lse, extras), Gradients(do, dlse, *results, operands)
+    arrays = Arrays(q, k, v, o, lse, extras)
+    gradients = Gradients(do, operand_of(describe(do), options.layout), dlse, *results, operands)
     if plan.launch:
         plan.launch(arrays, gradients)
     if problem.packed:

@@ -8,7 +8,7 @@ from typing import Any
 import gluon
 import gluon.language as gl
 from gluon.kernels import replays
-from gluon.kernels.arrays import empty
+from gluon.kernels.arrays import describe, empty
 from gluon.kernels.flash.problem import Arrays, Gradients, Operand, Problem
 from gluon.kernels.flash.rows import load_rows, rows_of, store_rows
 from gluon.kernels.flash.sequence import LOG2_E, within
@@ -62,8 +62,10 @@ def sink_total_kernel(shares, dsinks):
 def sink_gradient(problem: Problem, arrays: Arrays, gradients: Gradients) -> Any:
     """It is summed in two steps and without atomics, so that it is the same on every run."""
     (outer, heads, length, _), sinks = problem.o.shape, arrays.extras.sinks
-    o, do = (rows_of(x, problem.o, True) for x in (arrays.o, gradients.do))
-    shares, dsinks = empty(sinks, (heads, SHARES.value), "fp32"), gluon.empty_like(sinks)
-    sink_shares_kernel[heads, SHARES.value](o, do, arrays.lse, gradients.dlse, sinks, shares, outer, length)
-    sink_total_kernel[(heads,)](shares, dsinks, num_warps=1)
+    o, do = rows_of(arrays.o, problem.o, True), rows_of(gradients.do, gradients.of_do, True)
+    shares, dsinks = empty(sinks, (heads, SHARES.value), "fp32"), empty(sinks, (heads,), describe(sinks).dtype)
+    replays.launch(
+        sink_shares_kernel, (heads, SHARES.value), o, do, arrays.lse, gradients.dlse, sinks, shares, outer, length
+    )
+    replays.launch(sink_total_kernel, (heads,), shares, dsinks, num_warps=1)
     return dsinks

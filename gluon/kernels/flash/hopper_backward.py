@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gluon.kernels import replays
 from gluon.kernels.arrays import empty
 from gluon.kernels.flash.descriptors import dense, describer
 from gluon.kernels.flash.hopper_gradients import CHUNK, Grid, Output, backward_kernel, finish_kernel, prepare_kernel
@@ -43,10 +44,8 @@ def backward(problem: Problem, device: Any) -> Callable | None:
     grid = Grid(problem.batches, problem.group, count_blocks(problem, queries, m), count_blocks(problem, keys, n))
     padded = grid.query_blocks * m
     of_statistics, of_sums = dense(outer, heads, 2, padded), dense(outer, heads, padded, width)
-    inputs = (problem.q, m, width), (problem.k, n, width), (problem.v, n, value_width), (problem.o, m, value_width)
+    inputs = (problem.q, m, width), (problem.k, n, width), (problem.v, n, value_width)
     describers = [describer(operand, dtype, *block, problem.packed) for operand, *block in inputs]
-    describers += [describer(of_statistics, "fp32", 2, m)]
-    describers += [describer(of_sums, "fp32", m, width) if n == 128 else lambda x: rows_of(x, of_sums, True)]
     chunks = (outer * heads * padded // CHUNK.value,)
 
     def output(array: Any, operand: Operand, width: int) -> Output:
@@ -56,16 +55,23 @@ def backward(problem: Problem, device: Any) -> Callable | None:
     def launch(arrays: Arrays, gradients: Gradients) -> Any:
         rules, (of_dq, of_dk, of_dv) = Rules(settings, arrays.extras), gradients.operands
         statistics, sums = empty(arrays.q, of_statistics.shape, "fp32"), empty(arrays.q, of_sums.shape, "fp32")
-        o, do = (rows_of(x, problem.o, True) for x in (arrays.o, gradients.do))
-        prepare_kernel[chunks](o, do, arrays.lse, gradients.dlse, statistics, sums, rules, grid, m, width)
-        compiled = backward_kernel[(outer * kv_heads * grid.key_blocks,)](
-            *(describe(x) for describe, x in zip(describers, (*arrays[:3], gradients.do, statistics, sums))),
+        o, do = rows_of(arrays.o, problem.o, True), rows_of(gradients.do, gradients.of_do, True)
+        replays.launch(
+            prepare_kernel, chunks, o, do, arrays.lse, gradients.dlse, statistics, sums, rules, grid, m, width
+        )
+        compiled = replays.launch(
+            backward_kernel,
+            (outer * kv_heads * grid.key_blocks,),
+            *(describe(x) for describe, x in zip(describers, arrays)),
+            describer(gradients.of_do, dtype, m, value_width, problem.packed)(gradients.do),
+            describer(of_statistics, "fp32", 2, m)(statistics),
+            describer(of_sums, "fp32", m, width)(sums) if n == 128 else rows_of(sums, of_sums, True),
             (output(gradients.dk, of_dk, width), output(gradients.dv, of_dv, value_width)),
             with_listing(rules, problem, arrays.q, m, n, by_keys=True),
             grid,
             num_warps=8,
         )
-        finish_kernel[chunks](sums, rows_of(gradients.dq, of_dq, True, width), rules, grid, m)
+        replays.launch(finish_kernel, chunks, sums, rows_of(gradients.dq, of_dq, True, width), rules, grid, m)
         return compiled
 
     return launch

@@ -12,6 +12,7 @@ from typing import Any
 
 import gluon
 import gluon.language as gl
+from gluon.kernels import replays
 from gluon.kernels.arrays import empty
 from gluon.kernels.flash.problem import Problem
 from gluon.kernels.flash.rules import Rules
@@ -75,6 +76,7 @@ def with_listing(rules: Rules, problem: Problem, like: Any, M: int, N: int, by_k
     grain = gluon.cdiv(blocks, MOST_ENTRIES.value) or 1
     length = 2 + gluon.cdiv(blocks, grain)
     lists = empty(like, (batches, heads, tiles, length), "i32")
-    listing_kernel[(batches * heads * tiles,)](lists, rules, heads, tiles, length, grain, M, N, by_keys, num_warps=8)
+    args = lists, rules, heads, tiles, length, grain, M, N, by_keys
+    replays.launch(listing_kernel, (batches * heads * tiles,), *args, num_warps=8)
     strides = heads * tiles * length * (batches > 1), tiles * length * (heads > 1), length
     return rules._replace(listing=(lists, strides, grain))

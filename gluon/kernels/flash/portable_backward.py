@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gluon
 import gluon.language as gl
+from gluon.kernels import replays
 from gluon.kernels.arrays import empty
 from gluon.kernels.flash.listing import with_listing
 from gluon.kernels.flash.portable_tiles import launch_options, tiles_for, widest
@@ -102,12 +104,13 @@ def backward(problem: Problem, device: Any) -> Callable[[Arrays, Gradients], Any
     owned, step, warps = tiles_for(problem, device.target).backward
     settings, group, options = settings_of(problem), problem.group, launch_options(warps, device.target)
     together = widest(problem) <= 64  # for wider heads, the registers do not hold both dk and dv
-    by_queries = queries_kernel[(problem.batches * problem.heads * gluon.cdiv(problem.queries, owned),)]
-    by_keys = keys_kernel[(problem.batches * problem.heads // group * gluon.cdiv(problem.keys, owned),)]
+    heads = problem.batches * problem.heads
+    by_queries = partial(replays.launch, queries_kernel, (heads * gluon.cdiv(problem.queries, owned),))
+    by_keys = partial(replays.launch, keys_kernel, (heads // group * gluon.cdiv(problem.keys, owned),))
 
     def launch(arrays: Arrays, gradients: Gradients) -> Any:
         every = *arrays[:4], gradients.do, gradients.dq, gradients.dk, gradients.dv
-        operands = problem.q, problem.k, problem.v, problem.o, problem.o, *gradients.operands
+        operands = problem.q, problem.k, problem.v, problem.o, gradients.of_do, *gradients.operands
         q, k, v, o, do, dq, dk, dv = (rows_of(*pair, problem.aligned) for pair in zip(every, operands))
         inputs, lse, delta = (q, k, v, do), arrays.lse, empty(arrays.q, problem.q.shape[:3], "fp32")
         rules = Rules(settings, arrays.extras)

@@ -119,9 +119,10 @@ class Arrays(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """`do` is laid out as o. dq, dk and dv are uninitialized outputs."""
+    """dq, dk and dv are uninitialized outputs."""
 
     do: Any
+    of_do: Operand  # which is aligned
     dlse: Any  # None, or laid out as lse
     dq: Any
     dk: Any
