@@ -233,9 +233,13 @@ class Emitter(Instructions, ABC):
     def cycles(self) -> Reg:
         return self.call("i64", "llvm.readcyclecounter", pure=False)
 
-    def store_time(self, pointer: Reg, condition: Reg, mark: int) -> None:
-        """Stores `mark` and the low 32 bits of `cycles`."""
-        self.when(condition, lambda: self.store(self.vector([i32(mark), self.resize(self.cycles(), "i32")]), pointer))
+    def clock_in_thread(self, thread: int, earlier: Reg) -> Reg:
+        """The low 32 bits of `cycles` in one thread. The threads below it keep `earlier`, and the others may not."""
+        now = self.resize(self.cycles(), "i32")
+        return self.select(self.compare("eq", self.thread, thread), now, earlier) if thread else now
+
+    def store_pair_if(self, condition: Reg, pointer: Reg, first: Reg, second: Reg) -> None:
+        self.when(condition, lambda: self.store(self.vector([first, second]), pointer))
 
     def may_go_on(self) -> Reg | None:
         """A condition for a loop that waits for other programs, if they can call it off."""

@@ -123,6 +123,7 @@ class Probes:
     table: tuple[Probe, ...]
     partitions: tuple[str, ...]  # that have a timeline
     cta_bytes: int  # of the report, for each CTA's barriers
+    edges: tuple[int, ...]  # for each edge of the timelines: twice its probe, plus 1 where it ends the interval
 
 
 @dataclass(frozen=True)

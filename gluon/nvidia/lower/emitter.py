@@ -174,11 +174,17 @@ class NvidiaEmitter(Emitter):
         """Around the code of the workers, who belong to no partition between their tasks."""
         yield
 
-    def store_time(self, pointer: Reg, condition: Reg, mark: int) -> None:
+    def clock_in_thread(self, thread: int, earlier: Reg) -> Reg:
+        """One statement, or LLVM would hoist the comparisons out of loops, and hold a predicate for each."""
+        if not thread:
+            return Asm(self, ["i32"]).run("mov.u32 $0, %clock")[0]
+        asm = Asm(self, [earlier])
+        return asm.run(".reg .pred own", f"setp.eq.u32 own, {asm(self.thread)}, {thread}", "@own mov.u32 $0, %clock")[0]
+
+    def store_pair_if(self, condition: Reg, pointer: Reg, first: Reg, second: Reg) -> None:
         """One statement, so that it splits no block."""
         asm = Asm(self)
-        store = f"{asm.guard(condition)}st.global.v2.b32 {asm.address(pointer)}, {{{asm(i32(mark))}, now}}"
-        asm.run(".reg .b32 now", "mov.u32 now, %clock", store)
+        asm.run(f"{asm.guard(condition)}st.global.v2.b32 {asm.address(pointer)}, {{{asm(first)}, {asm(second)}}}")
 
     def program_barrier(self) -> None:
         if not self.warps.regions:

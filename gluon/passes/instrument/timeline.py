@@ -17,7 +17,8 @@ from gluon.ir.rewrite import Rewriter, append, make, prepend
 from gluon.ir.verify import function_site
 from gluon.passes.instrument.scopes import Scope, scopes_of
 from gluon.passes.instrument.waits import OWN_WARPS, Peers, partitions, wait_kind
-from gluon_runtime.probes.formats import MOST_IN_GROUP
+
+_MOST_IN_GROUP = 32  # the lanes of the narrowest warp
 
 
 def add_timeline(module: Module, backend: Backend) -> None:
@@ -113,10 +114,10 @@ class _Edges:
 
 
 def _group(block: Block) -> None:
-    """Edges with no control flow between them share one address and one test for room."""
+    """Edges with no control flow between them are stored together."""
     groups: list[list[Op]] = [[]]
     for op in block.ops:
-        if op.kind in CONTROL or len(groups[-1]) == MOST_IN_GROUP:
+        if op.kind in CONTROL or len(groups[-1]) == _MOST_IN_GROUP:
             groups.append([])
         if op.kind is edge:
             groups[-1].append(op)

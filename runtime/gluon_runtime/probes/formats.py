@@ -24,8 +24,7 @@ WORDS_AT = PLACES_AT + MOST_CTAS * MOST_WARPS * PLACE.size  # then each CTA has 
 # The parameters of a profiled kernel
 TIMELINE = "<timeline>"  # the address of all headers, by CTA and partition, and then of their edges in that order
 CAPACITY = "capacity"  # edges that each timeline keeps
-MOST_IN_GROUP = 16  # edges that are stored after one test of the capacity, so a timeline has space for so many more
 STEP, CLUSTERS = "step", "clusters"  # the distance between recorded clusters, and their number
 
 HEADER = struct.Struct("<5Q")  # cycles and nanoseconds at the start, the same at the end, and the number of edges
-EDGE = struct.Struct("<2I")  # twice the probe, plus 1 where its interval ends; the low bits of the cycles
+EDGE = struct.Struct("<2I")  # its index in `Probes.edges`, and the low bits of the cycles

@@ -77,7 +77,7 @@ class Recording:
         self.clusters, self.capacity = -(-clusters // self.step), 2 * profile.most_events
         self.count = self.clusters * self.cluster_ctas * len(self.probes.partitions)
         self.header_bytes = self.count * formats.HEADER.size
-        self.stride = (self.capacity + formats.MOST_IN_GROUP) * formats.EDGE.size
+        self.stride = self.capacity * formats.EDGE.size
         self.size = self.header_bytes + self.count * self.stride
         if self.size > _MOST_BYTES:
             raise LaunchError(
@@ -118,7 +118,7 @@ class Recording:
         kept = np.frombuffer(read(at, min(edges, self.capacity) * formats.EDGE.size), "<u4").reshape(-1, 2)
         steps = np.diff(kept[:, 1], prepend=np.uint32(start & 0xFFFFFFFF))  # wraps, as the 32 bits of the clock do
         times = start - origin[0] + np.cumsum(steps, dtype=np.int64)
-        intervals = _paired(kept[:, 0], times)
+        intervals = _paired(np.array(self.probes.edges, np.int32)[kept[:, 0]], times)
         cta = nth // self.cluster_ctas * self.step * self.cluster_ctas + nth % self.cluster_ctas
         ids = cta % self.grid[0], cta // self.grid[0] % self.grid[1], cta // (self.grid[0] * self.grid[1])
         start, end = start - origin[0], end - origin[0]
