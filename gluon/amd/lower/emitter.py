@@ -96,9 +96,13 @@ class AmdEmitter(Intrinsics):
         clusters.wait(self)
 
     def cycles(self) -> Reg:
-        """The counter of RDNA 2 and 3 has only 20 bits, so there the steady clock stands in."""
-        name = "steady" if self.target.generation in (10, 11) else "cycle"
-        return self.call("i64", f"llvm.read{name}counter", pure=False)
+        """The counter of RDNA 2 and 3 has only 20 bits, so there the steady clock stands in.
+
+        Its value comes back in a message. The empty statement waits for that, so that no two are ever in flight.
+        """
+        if self.target.generation not in (10, 11):
+            return super().cycles()
+        return self.asm("", "=s,0", ["i64"], [self.call("i64", "llvm.readsteadycounter", pure=False)])[0]
 
     def load_remote(self, type: str, offset: Reg, cta: Reg) -> Reg:
         if self.site.num_ctas > 1:
