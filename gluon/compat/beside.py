@@ -130,7 +130,7 @@ def _check_disk_cache(theirs: Call, tuner: Any, key: Any, configs: Any, search: 
     return False
 
 
-def _own_launch(run: Call, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+def _own_launch(run: Call, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Triton's own kernels come to us on the emulator, or if the user asks. Otherwise they get Triton's own driver."""
     if plain.replaces_triton() or gluon.device_of().kind == "emu":
         return plain.run_in_place_of(kernel, *args, **kwargs)

@@ -31,7 +31,7 @@ def replaces_triton() -> bool:
     return os.environ.get(REPLACE_TRITON, "0") not in ("", "0")
 
 
-def run_in_place_of(theirs: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+def run_in_place_of(theirs: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
     """Launches a kernel of a real Triton, from the same source."""
     source, ours = vars(theirs).get("_in_gluon", (None, None))
     if source != theirs.src:

@@ -12,7 +12,7 @@ from gluon.ir.declare import OpKind, Trait
 from gluon.ir.nodes import Block, Op
 from gluon.ir.types import TensorType
 from gluon.language import arithmetic, expect, math, shapes
-from gluon.language.arithmetic import and_, compare, logical_not, maximum, minimum, or_, where, xor
+from gluon.language.arithmetic import and_, compare, maximum, minimum, or_, where, xor
 from gluon.language.casts import convert, to_tensor
 from gluon.language.constants import Tuple
 from gluon.language.context import builder, current, emit
@@ -22,6 +22,7 @@ from gluon.layouts import BlockedLayout, gf2
 from gluon.layouts.linear import THREAD_INPUTS
 
 _MEETS_OTHERS = Trait.BARRIER | Trait.ALLOCATES | Trait.ELECTED | Trait.ISOLATED
+_NOWHERE = 1 << 30  # past every position in a tile
 
 
 def _stays_in_thread(op: Op) -> bool:
@@ -251,31 +252,29 @@ def reduce_or(input: tensor, axis: int | None, keep_dims: bool = False) -> tenso
     return reduce(input, axis, or_, keep_dims)
 
 
-def _with_index(input: tensor, axis: int | None, relation: str, keep_dims: bool) -> Tuple:
-    """The best value and its first position. NaN loses to any number, as it does without indices."""
+def _with_index(input: tensor, axis: int | None, pick: Callable[..., tensor], keep_dims: bool) -> Tuple:
+    """The best value and its first position. NaN loses to any number, as it does without indices.
 
-    def better(a: tensor, i: tensor, b: tensor, j: tensor) -> tuple[tensor, tensor]:
-        wins, tie = compare(relation, a, b), compare("eq", a, b)
-        if a.dtype.is_floating():
-            a_nan, b_nan = compare("ne", a, a), compare("ne", b, b)
-            wins, tie = or_(wins, and_(b_nan, logical_not(a_nan))), or_(tie, and_(a_nan, b_nan))
-        first = or_(wins, and_(tie, compare("lt", i, j)))
-        return where(first, a, b), where(first, i, j)
-
+    Two plain reductions take half the instructions of one over pairs, and can use the hardware's across lanes.
+    """
     x = _without_bfloat(input, "a reduction")
     dims = range(len(x.shape)) if axis is None else [expect.axis(axis, len(x.shape))]
     index = shapes.positions(x, dims[0])
     for dim in dims[1:]:
         index = _add(arithmetic.mul(index, x.shape[dim]), shapes.positions(x, dim))
-    return reduce((x, index), axis, better, keep_dims)
+    best = _extremum(x, axis, False, keep_dims, pick)
+    beside = best if keep_dims or not best.shape else shapes.expand_dims(best, dims[0])
+    is_best = compare("eq", convert(x, best.dtype), beside)
+    first = reduce(where(is_best, index, _NOWHERE), axis, minimum, keep_dims)
+    return Tuple([convert(best, x.dtype), and_(first, _NOWHERE - 1)])  # 0 if all are NaN
 
 
-def _extremum(input: Any, axis: Any, indices: bool, keep_dims: bool, relation: str, pick: Callable[..., tensor]) -> Any:
+def _extremum(input: Any, axis: Any, indices: bool, keep_dims: bool, pick: Callable[..., tensor]) -> Any:
     if isinstance(axis, tensor) and axis.shape:
         name = pick.__name__
         raise CompilationError(f"the second argument of gl.{name[:3]} is an axis", f"for two tensors, use gl.{name}")
     if expect.flag(indices, "`return_indices`"):
-        return _with_index(input, axis, relation, keep_dims)
+        return _with_index(input, axis, pick, keep_dims)
     x = expect.tile(input, "the input of a reduction")
     if x.dtype.primitive_bitwidth < 32:
         x = convert(x, float32 if x.dtype.is_floating() else int32)
@@ -308,7 +307,7 @@ def max(
         >>> gl.max(gl.arange(0, 8, layout) % 3, 0, return_indices=True)
         (2, 2)
     """
-    return _extremum(input, axis, return_indices, keep_dims, "gt", maximum)
+    return _extremum(input, axis, return_indices, keep_dims, maximum)
 
 
 @method
@@ -333,7 +332,7 @@ def min(
 
     Targets: all.
     """
-    return _extremum(input, axis, return_indices, keep_dims, "lt", minimum)
+    return _extremum(input, axis, return_indices, keep_dims, minimum)
 
 
 @method
@@ -352,7 +351,7 @@ def argmax(input: tensor, axis: int | None = None, tie_break_left: bool = True, 
         >>> gl.argmax(gl.arange(0, 8, layout).reshape(2, 4) % 3, 1)
         [2, 1]
     """
-    return _with_index(input, axis, "gt", keep_dims)[1]
+    return _with_index(input, axis, maximum, keep_dims)[1]
 
 
 @method
@@ -367,7 +366,7 @@ def argmin(input: tensor, axis: int | None = None, tie_break_left: bool = True, 
 
     Targets: all.
     """
-    return _with_index(input, axis, "lt", keep_dims)[1]
+    return _with_index(input, axis, minimum, keep_dims)[1]
 
 
 @method
