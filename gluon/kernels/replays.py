@@ -6,18 +6,17 @@ put their addresses into the recorded arguments and hand those to the driver. Th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gluon
 from gluon import settings
-from gluon_runtime import TensorDescriptor, native
+from gluon_runtime import native
 from gluon_runtime.arrays import LIBRARIES, TORCH, Library, library_of
 from gluon_runtime.devices import chosen_device, environment_choice
 from gluon_runtime.dispatch import enlist
-from gluon_runtime.kernel import Passed
 from gluon_runtime.probes import profiles
 
 if TYPE_CHECKING:
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
     from gluon_runtime.native.shortcuts import Shortcut
 
 MOST_RECORDS = 4096  # of one function
+_MOST_NEW_IN_A_ROW = 8
 
 
 class _Launch(NamedTuple):
@@ -91,50 +91,29 @@ class _Tape:
         if not is_plain or any(compiled.program.probes for compiled, _, _ in self.launches):
             return None
         numbers = {id(array): number for number, array in enumerate(arrays)}
-        passed = [(compiled, grid, _values(compiled, args)) for compiled, grid, args in self.launches]
+        launches = [_raw_launch(device, numbers, *launch) for launch in self.launches]
         # An array from elsewhere was filled by its library, and one that no launch takes was used in some other way.
-        taken = {id(array) for _, _, values in passed for array in _arrays_among(values)}
+        taken = {number for launch in launches for _, number, _ in launch.slots}
         results = result if type(result) is tuple else (result,)
-        if taken != numbers.keys() or any(x is not None and id(x) not in taken for x in results):
+        if taken != {*numbers.values()} or any(x is not None and id(x) not in numbers for x in results):
             return None
-        launches = [_raw_launch(device, numbers, *launch) for launch in passed if 0 not in launch[1]]
-        guards = [compiled.is_current for compiled, _, _ in passed if compiled.is_current]
+        launches = [launch for launch in launches if 0 not in launch.grid]
+        guards = [compiled.is_current for compiled, _, _ in self.launches if compiled.is_current]
         allocators = [library.allocator(library.view(array)) for array in self.fresh]
         finish = _finisher((*call, *self.fresh), result)
         return _Record(library, guards, library.stream_getter(device.index), allocators, launches, finish)
 
 
-def _passed(binding: Any, value: Any) -> Iterator[Any]:
-    if isinstance(binding, tuple):
-        for pair in zip(binding, value):
-            yield from _passed(*pair)
-    elif isinstance(binding, Passed):
-        yield value
-
-
-def _values(compiled: Any, args: Any) -> list[Any]:
-    return [*_passed((*(parameter.binding for parameter in compiled.signature),), args)]
-
-
-def _arrays_among(values: list[Any]) -> list[Any]:
-    return [
-        x.base if isinstance(x, TensorDescriptor) else x
-        for x in values
-        if isinstance(x, TensorDescriptor) or library_of(x)
-    ]
-
-
-def _raw_launch(device: gluon.Device, numbers: dict[int, int], compiled: Any, grid: Any, values: list[Any]) -> _Launch:
-    slots = []
-    for position, value in enumerate(values):
-        if isinstance(value, TensorDescriptor):
-            rest = (*value.shape,), (*value.strides,), value.padding, *value.modes()
-            slots.append((position, numbers[id(value.base)], rest))
-        elif library_of(value):
-            slots.append((position, numbers[id(value)], ()))
-    for position, _, _ in slots:
-        values[position] = None
-    return _Launch(compiled.loaded_on(device), grid, values, slots)
+def _raw_launch(device: gluon.Device, numbers: dict[int, int], compiled: Any, grid: Any, args: Any) -> _Launch:
+    """An array that is not in `numbers` gets None."""
+    values, slots = compiled._passed_values(args), []
+    for position, param in enumerate(compiled.metadata.params):
+        if param.kind != "scalar":
+            array, rest, values[position] = values[position], (), None
+            if param.kind == "descriptor":
+                array, rest = array.base, ((*array.shape,), (*array.strides,), array.padding, *array.modes())
+            slots.append((position, numbers.get(id(array)), rest))
+    return _Launch(compiled._loaded_on(device), grid, values, slots)
 
 
 def _finisher(objects: tuple[Any, ...], result: Any) -> Callable[..., Any]:
@@ -197,16 +176,19 @@ class Replayed:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self._records: dict[Hashable, _Record | None] = {}
+        self._records: dict[Hashable, _Record | bool | None] = {}  # None if it cannot be, and False if not yet
         self._shortcut: Shortcut | None = None
         self._entry = self._in_python
+        self._calls = self._last_new_call = self._new_in_a_row = 0
         enlist(self)
 
     def __call__(self, *call: Any) -> Any:
+        self._calls += 1
         return self._entry(*call)
 
     def forget(self) -> None:
         self._records.clear()
+        self._new_in_a_row = 0
         if self._shortcut:
             self._shortcut.forget()
 
@@ -220,13 +202,25 @@ class Replayed:
             return self.function(*call)
         if record and all(is_current() for is_current in record.guards):
             return record.repeat(call, addresses)
+        if len(self._records) >= MOST_RECORDS:
+            self._records.clear()
+        if key not in self._records and self._is_one_of_many():
+            self._records[key] = False
+            return self.function(*call)
+        return self._record(key, call, arrays)
+
+    def _is_one_of_many(self) -> bool:
+        """Where each call has new shapes, recording only costs time, so a call must then come twice to be recorded."""
+        self._new_in_a_row = self._new_in_a_row + 1 if self._calls == self._last_new_call + 1 else 1
+        self._last_new_call = self._calls
+        return self._new_in_a_row > _MOST_NEW_IN_A_ROW
+
+    def _record(self, key: Hashable, call: tuple[Any, ...], arrays: list[Any]) -> Any:
         token = _tape.set(tape := _Tape())
         try:
             result = self.function(*call)
         finally:
             _tape.reset(token)
-        if len(self._records) >= MOST_RECORDS:
-            self._records.clear()
         record = tape.record(call, arrays, result)
         if not (record and self._teach_native(call, record, len(arrays))):
             self._records[key] = record

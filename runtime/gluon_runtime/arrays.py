@@ -200,7 +200,14 @@ class _Torch(Library):
         return like.new_empty(shape, dtype=_torch_dtype(dtype))
 
     def allocator(self, view: ArrayView) -> Callable[[], Any]:
-        return partial(sys.modules["torch"].empty, view.shape, dtype=view.owner.dtype, device=view.owner.device)
+        """Inductor's allocator takes a third of the time, but only serves the current device."""
+        torch, shape, strides, dtype = sys.modules["torch"], view.shape, view.strides, view.owner.dtype
+        public, index = partial(torch.empty, shape, dtype=dtype, device=view.owner.device), view.owner.get_device()
+        try:
+            quick, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
+        except AttributeError:
+            return public
+        return lambda: quick(shape, strides, dtype) if current() == index else public()
 
 
 @cache

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from operator import index
 from typing import Any, ClassVar, NamedTuple, Self
 
-from gluon_runtime.arrays import ArrayView, array_info, glance_at
+from gluon_runtime.arrays import LIBRARIES, ArrayView, array_info, glance_at
 from gluon_runtime.elements import ITEMSIZE, is_float
 from gluon_runtime.errors import LaunchError
 
@@ -121,7 +121,8 @@ class TensorDescriptor:
     @classmethod
     def from_tensor(cls, tensor: Any, block_shape: Sequence[int], layout: Any = None, padding: str = "zero") -> Self:
         """Describes the whole of the array `tensor`. `block_shape`, `layout` and `padding` are as for the class."""
-        address, dtype, shape, strides = glance_at(tensor)
+        library = LIBRARIES.get(type(tensor))
+        address, dtype, shape, strides = library.glance(tensor) if library else glance_at(tensor)
         self = object.__new__(cls)  # the constructor would read the array again
         self.base, self.shape, self.strides = tensor, [*shape], [*strides]
         self.block_shape, self.layout, self.padding = block_shape, layout, padding
@@ -131,8 +132,8 @@ class TensorDescriptor:
     def _check_once(self, address: int, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> None:
         """Descriptors are often made anew for each launch, so fields that have passed are remembered."""
         try:
-            kinds = type(self), type(self.layout), dtype, self.padding
-            key = kinds, address % self.alignment, (*shape,), (*strides,), (*self.block_shape,)
+            lists = tuple(shape), tuple(strides), tuple(self.block_shape)
+            key = type(self), type(self.layout), dtype, self.padding, address % self.alignment, lists
             if key in _passed:
                 return
         except TypeError:  # `view` words the error

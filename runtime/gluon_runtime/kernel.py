@@ -114,10 +114,16 @@ class Kernel:
     def _dispatcher(self) -> Dispatcher:
         return Dispatcher(self.name, self._check_and_run)
 
-    def loaded_on(self, device: Device) -> Executable:
+    def _loaded_on(self, device: Device) -> Executable:
         if device not in self._executables:
             self._executables[device] = device.load(self.program)
         return self._executables[device]
+
+    @cached_property
+    def _passed_values(self) -> Callable[[Any], list[Any]]:
+        """From all the arguments, in order, to those of the program."""
+        paths = _paths_to_passed((*(parameter.binding for parameter in self.signature),), "args")
+        return eval(f"lambda args: [{', '.join(paths)}]")
 
     def run_bound(
         self,
@@ -131,7 +137,7 @@ class Kernel:
         """Launches on operands that suit the program, and teaches `dispatcher` to repeat it."""
         extents = checked_grid(call.grid(grid), self.metadata)
         kernel = profiles.to_launch(self) if profiles.active else self
-        (executable := kernel.loaded_on(device)).run(extents, operands, call.stream())
+        (executable := kernel._loaded_on(device)).run(extents, operands, call.stream())
         if not profiles.active and all(view.place == device.name for view in arrays_in(operands)):
             dispatcher.remember(call, device, executable, self, is_current)
 
@@ -259,9 +265,11 @@ def _is_sound(kernel: Kernel) -> bool:
         all(type(name) is str for name in names)
         and all(type(count) is int and count > 0 for count in counts)
         and all(param.dtype in ITEMSIZE for param in metadata.params)
-        and sum(_count_passed(parameter.binding) for parameter in kernel.signature) == len(metadata.params)
+        and sum(len(_paths_to_passed(parameter.binding, "")) for parameter in kernel.signature) == len(metadata.params)
     )
 
 
-def _count_passed(binding: Binding) -> int:
-    return sum(map(_count_passed, binding)) if isinstance(binding, tuple) else isinstance(binding, Passed)
+def _paths_to_passed(binding: Binding, path: str) -> list[str]:
+    if isinstance(binding, tuple):
+        return [found for i, item in enumerate(binding) for found in _paths_to_passed(item, f"{path}[{i}]")]
+    return [path] * isinstance(binding, Passed)

@@ -15,6 +15,8 @@ PADDED_FP4_ROW = 64  # bytes; rows and first columns of a padded 4-bit tensor ar
 _CORNER_BITS = {3: 16, 4: 8, 5: 5}  # by the tensor's rank
 _LONGEST_STEP = 8
 
+_from_tensor = vars(TensorDescriptor)["from_tensor"].__func__  # quicker than `super()`
+
 
 @dataclass(eq=False)
 class TiledDescriptor(TensorDescriptor):
@@ -49,7 +51,7 @@ class TiledDescriptor(TensorDescriptor):
             tensor: An array of any supported library.
             block_shape, layout, padding, round_f32_to_tf32: As for the class.
         """
-        self = TensorDescriptor.from_tensor.__func__(cls, tensor, block_shape, layout, padding)  # type: ignore[attr-defined]
+        self = _from_tensor(cls, tensor, block_shape, layout, padding)
         if round_f32_to_tf32:
             self.round_f32_to_tf32 = True
             self.view()

@@ -24,7 +24,10 @@ MOST_KEY_WORDS, MOST_VALUES, MOST_OBJECTS, MOST_BYTES = 512, 256, 128, 12 << 10
 
 # How an argument is read: all of it goes into the key, or only what a kernel is specialized on.
 EXACT, SPECIALIZED, GRID, STREAM = range(4)
-INTEGER, FLOAT, BOOLEAN, TUPLE, LIST, ARRAY, DESCRIPTOR, CONSTANT, COMPOUND, UNREADABLE = range(10)
+
+# The codes of kinds. A compound constant is frozen anew at each call, so it is read only where one is expected.
+TUPLE, LIST, ARRAY, DESCRIPTOR, CONSTANT, COMPOUND, UNREADABLE = range(7)
+
 DIVISIBILITY = 16
 FP32 = -4  # in place of a move's size
 
@@ -81,10 +84,10 @@ class Move(NamedTuple):
     source: int
     offset: int
     size: int
-    least: int = -1 << 63
-    most: int = (1 << 63) - 1
-    unit: int = 1
-    factor: int = 1
+    least: int
+    most: int
+    unit: int
+    factor: int
 
 
 class Map(NamedTuple):
@@ -106,9 +109,10 @@ class Map(NamedTuple):
 class Step(NamedTuple):
     """One launch."""
 
+    start: int  # in the buffer; its other offsets count from there
     submit: int  # cuLaunchKernelEx
     function: int
-    config: int  # an offset
+    config: int
     pointers: int  # the offset of a list with each parameter's offset
     count: int
 
@@ -169,7 +173,7 @@ def enter(self: int, arguments: int, count: int, keywords: int) -> int:
 def find(call: Call, arguments: int, count: int, keywords: int) -> int:
     """A new reference to the call's recipe."""
     owner: Owner = call.owner
-    by_count = c.PyDict_GetItem(owner.forms, keywords)
+    by_count = c.PyDict_GetItemWithError(owner.forms, keywords)
     found = by_count and look_up(by_count, count)
     if not found:
         return 0
@@ -185,8 +189,8 @@ def find(call: Call, arguments: int, count: int, keywords: int) -> int:
 
 
 def look_up(table: int, number: int) -> int:
-    key = c.PyLong_FromLongLong(number)
-    found = key and c.PyDict_GetItem(table, key)
+    key = c.PyLong_FromLong(number)
+    found = key and c.PyDict_GetItemWithError(table, key)
     c.Py_DecRef(key)
     return found
 
@@ -214,9 +218,9 @@ def add_value(call: Call, word: int) -> int:
     return 1
 
 
-def to_integer(value: int, out: int) -> int:
-    out[0] = c.PyLong_AsLongLong(value)
-    return out[0] != -1 or not c.PyErr_Occurred()
+def add_integer(call: Call, value: int) -> int:
+    number = c.PyLong_AsLong(value)
+    return (number != -1 or not c.PyErr_Occurred()) and add_value(call, number)
 
 
 def read_call(call: Call, modes: int) -> int:
@@ -239,22 +243,37 @@ def read_and_release(call: Call, value: int, mode: int) -> int:
 
 
 def read(call: Call, value: int, mode: int) -> int:
-    owner: Owner = call.owner
-    found = c.PyDict_GetItem(owner.kinds, value[TYPE])
-    if not found:
-        found = call_with(owner.kind_of, value)
-        c.Py_DecRef(found)  # the table holds it
-    if not found or not add_to_key(call, value[TYPE]):
-        return 0
-    kind: Kind = found + ITEMS
-    code = c.PyLong_AsLongLong(kind.code)
+    """The commonest objects are known without a look-up."""
     if mode == STREAM:
         call.stream = value
-        return 1
+        return add_to_key(call, value == c._Py_NoneStruct)
+    if value[TYPE] == c.PyBool_Type and mode == SPECIALIZED:
+        return add_to_key(call, c.PyBool_Type) and add_value(call, value == c._Py_TrueStruct)
+    if value == c._Py_NoneStruct or value[TYPE] == c.PyBool_Type:
+        return add_to_key(call, value)
+    if not add_to_key(call, value[TYPE]):
+        return 0
+    if value[TYPE] == c.PyLong_Type:
+        return read_integer(call, value, mode)
+    if value[TYPE] == c.PyFloat_Type:
+        return add_to_key(call, value[FLOAT_VALUE]) if mode == EXACT else add_value(call, value[FLOAT_VALUE])
+    if value[TYPE] == c.PyTuple_Type:
+        return read_items(call, value, mode)
+    return read_by_kind(call, value, mode)
+
+
+def read_by_kind(call: Call, value: int, mode: int) -> int:
+    owner: Owner = call.owner
+    found = c.PyDict_GetItemWithError(owner.kinds, value[TYPE])
+    if not found and not c.PyErr_Occurred():
+        found = call_with(owner.kind_of, value)
+        c.Py_DecRef(found)  # the table holds it
+    if not found:
+        return 0
+    kind: Kind = found + ITEMS
+    code = c.PyLong_AsLong(kind.code)
     if code == ARRAY:
-        return read_array(call, value, kind, mode)
-    if code <= BOOLEAN:
-        return read_number(call, value, code, mode)
+        return read_array(call, value, kind, mode) and (mode != EXACT or add_first_alias(call))
     if code == TUPLE:
         return read_items(call, value, mode)
     if code == LIST:
@@ -267,17 +286,14 @@ def read(call: Call, value: int, mode: int) -> int:
     return (code == CONSTANT or (code == COMPOUND and mode == EXACT)) and read_constant(call, value)
 
 
-def read_number(call: Call, value: int, code: int, mode: int) -> int:
-    out = stack(8)
-    if code == FLOAT:
-        out[0] = value[FLOAT_VALUE]
-    elif not to_integer(value, out):
+def read_integer(call: Call, value: int, mode: int) -> int:
+    number = c.PyLong_AsLong(value)
+    if number == -1 and c.PyErr_Occurred():
         return 0
-    number = out[0]
     if mode == EXACT:
         return add_to_key(call, number)
     traits = (number == 1) | (number % DIVISIBILITY == 0) << 1 | (number == int32(number)) << 2
-    return add_value(call, number) and (code != INTEGER or add_to_key(call, traits))
+    return add_value(call, number) and add_to_key(call, traits)
 
 
 def read_items(call: Call, items: int, mode: int) -> int:
@@ -291,9 +307,9 @@ def read_constant(call: Call, value: int) -> int:
     owner: Owner = call.owner
     entry = look_up(owner.numbers, value)
     if entry:
-        return add_to_key(call, c.PyLong_AsLongLong((entry + ITEMS)[0]))
+        return add_to_key(call, c.PyLong_AsLong((entry + ITEMS)[0]))
     number = call_with(owner.number_of, value)
-    is_read = number and add_to_key(call, c.PyLong_AsLongLong(number))
+    is_read = number and add_to_key(call, c.PyLong_AsLong(number))
     c.Py_DecRef(number)
     return is_read
 
@@ -301,30 +317,29 @@ def read_constant(call: Call, value: int) -> int:
 def read_array(call: Call, array: int, kind: Kind, mode: int) -> int:
     """Few arrays are unaligned or empty, and only Python can tell which of those are sound."""
     tensor: Tensor = stack(sizeof(Tensor))
-    exchange = c.PyLong_AsLongLong(kind.exchange)
+    exchange = c.PyLong_AsLong(kind.exchange)
     if exchange and int32(exchange(array, tensor)):
         return 0
     if not exchange or not tensor.data or not tensor.strides or (tensor.data + tensor.byte_offset) % DIVISIBILITY:
         glance = call_with((kind.glances + ITEMS)[mode], array)
-        out = stack(8)
-        is_read = glance and to_integer((glance + ITEMS)[0], out) and read(call, (glance + ITEMS)[1], EXACT)
+        is_read = glance and read(call, (glance + ITEMS)[1], EXACT) and add_integer(call, (glance + ITEMS)[0])
         c.Py_DecRef(glance)
-        return is_read and add_address(call, out[0], mode)
+        return is_read
     rank = int32(tensor.rank_and_dtype) * (mode == EXACT)
     if not add_to_key(call, tensor.device) or not add_to_key(call, tensor.rank_and_dtype >> 32 << 32 | rank):
         return 0
     for i in range(rank):
         if not add_to_key(call, tensor.shape[i]) or not add_to_key(call, tensor.strides[i]):
             return 0
-    return add_address(call, tensor.data + tensor.byte_offset, mode)
+    return add_value(call, tensor.data + tensor.byte_offset)
 
 
-def add_address(call: Call, address: int, mode: int) -> int:
-    """An exact key tells which arrays are one and the same, since a recording cannot tell those apart."""
+def add_first_alias(call: Call) -> int:
+    """An exact key tells which arrays have one address, since a recording may take one for the other."""
     first = 0
-    while mode == EXACT and first < call.value_count and call.values[first] != address:
+    while call.values[first] != call.values[call.value_count - 1]:
         first += 1
-    return add_value(call, address) and add_to_key(call, first)
+    return add_to_key(call, first)
 
 
 def read_descriptor(call: Call, descriptor: int, fields: int) -> int:
@@ -344,10 +359,9 @@ def add_integers(call: Call, sequence: int) -> int:
     if sequence[TYPE] != c.PyList_Type and not int32(c.PyType_IsSubtype(sequence[TYPE], c.PyTuple_Type)):
         return 0
     items = c.PySequence_Tuple(sequence)
-    out = stack(8)
     is_added = items
     for i in range(items and items[LENGTH]):
-        is_added = is_added and to_integer((items + ITEMS)[i], out) and add_value(call, out[0])
+        is_added = is_added and add_integer(call, (items + ITEMS)[i])
     c.Py_DecRef(items)
     return is_added
 
@@ -363,8 +377,7 @@ def gather(call: Call, recipe: Recipe) -> int:
     if call.grid and not add_grid(call, recipe):
         return 0
     stream = call_with(recipe.stream, call.stream)
-    out = stack(8)
-    is_added = stream and to_integer(stream, out) and add_value(call, out[0])
+    is_added = stream and add_integer(call, stream)
     c.Py_DecRef(stream)
     for i in range(recipe.allocators[LENGTH]):
         array = is_added and call_with((recipe.allocators + ITEMS)[i], 0)
@@ -443,11 +456,12 @@ def submit(recipe: Recipe, buffer: int) -> int:
     """Gives 0 with an exception. Other threads may run meanwhile, since the driver waits when its queue is full."""
     for number in range(recipe.steps[LENGTH] // sizeof(Step)):
         step: Step = recipe.steps + CONTENTS + number * sizeof(Step)
-        pointers = buffer + step.pointers
+        start = buffer + step.start
+        pointers = start + step.pointers
         for i in range(step.count):
-            pointers[i] += buffer
+            pointers[i] += start
         thread = c.PyEval_SaveThread()
-        status = int32(step.submit(buffer + step.config, step.function, pointers, 0))
+        status = int32(step.submit(start + step.config, step.function, pointers, 0))
         c.PyEval_RestoreThread(thread)
         if status and not recover(recipe, number, status, buffer):
             return 0
@@ -456,9 +470,9 @@ def submit(recipe: Recipe, buffer: int) -> int:
 
 def recover(recipe: Recipe, number: int, status: int, buffer: int) -> int:
     arguments = stack(8 * 3)
-    arguments[0] = c.PyLong_FromLongLong(number)
-    arguments[1] = c.PyLong_FromLongLong(status)
-    arguments[2] = c.PyLong_FromLongLong(buffer)
+    arguments[0] = c.PyLong_FromLong(number)
+    arguments[1] = c.PyLong_FromLong(status)
+    arguments[2] = c.PyLong_FromLong(buffer)
     result = arguments[0] and arguments[1] and arguments[2] and c.PyObject_Vectorcall(recipe.recover, arguments, 3, 0)
     for i in range(3):
         c.Py_DecRef(arguments[i])

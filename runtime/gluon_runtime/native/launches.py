@@ -41,15 +41,16 @@ class _Walk:
     def _leaf(self, value: Any) -> Any:
         if value is None:  # a null pointer
             return 0
+        if type(value) in (int, float, bool):
+            return self.take(type(value) is float)
         code = readers.kind_of(value).code
         if code == launcher.DESCRIPTOR:
             address, shape, strides = self._leaf(value.base), *([self.take() for _ in value.shape] for _ in range(2))
             return address, shape, strides, value.padding, *value.modes()
-        if code == launcher.ARRAY:
-            self.libraries.add(library_of(value))
-        elif code > launcher.BOOLEAN:
+        if code != launcher.ARRAY:
             raise Unsupported
-        return self.take(code == launcher.FLOAT)
+        self.libraries.add(library_of(value))
+        return self.take()
 
 
 def _default(value: Any, plan: Plan) -> list[Any]:

@@ -16,7 +16,6 @@ from gluon_runtime.operands import SIMPLE_TYPES, freeze, is_its_own_key
 from gluon_runtime.tma import TiledDescriptor
 
 _MOST_CONSTANTS = 1 << 14
-_NUMBERS = {int: launcher.INTEGER, float: launcher.FLOAT, bool: launcher.BOOLEAN}
 _FIELDS = ("base", "shape", "strides", "block_shape", "layout", "padding")
 _FIELDS_BY_MODES = {TensorDescriptor.modes: _FIELDS, TiledDescriptor.modes: (*_FIELDS, "round_f32_to_tf32")}
 
@@ -32,8 +31,6 @@ def kind_of(value: Any) -> Kind:
 
 def _classify(value: Any) -> Kind:
     kind, numpy = type(value), sys.modules.get("numpy")
-    if kind in _NUMBERS:
-        return Kind(_NUMBERS[kind])
     if isinstance(value, tuple | list):
         return Kind(launcher.TUPLE if isinstance(value, tuple) else launcher.LIST)
     if library := library_of(value):

@@ -5,17 +5,17 @@ from __future__ import annotations
 import ctypes
 import struct
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
+from functools import cache, partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from gluon_runtime.cuda import CudaExecutable
 from gluon_runtime.descriptor import TMA_ALIGNMENT
 from gluon_runtime.elements import ITEMSIZE, float_bytes, integer_range, is_float
 from gluon_runtime.native import launcher
-from gluon_runtime.native.launcher import Map, Move, Recipe, Step
+from gluon_runtime.native.launcher import Map, Recipe, Step
 from gluon_runtime.operands import grid_limits
 from gluon_runtime.packing import CONFIG
 from gluon_runtime.program import Param
@@ -52,83 +52,123 @@ def _words(rows: Iterable[Sequence[int]]) -> bytes:
     return array("q", chain.from_iterable(rows)).tobytes()
 
 
+class _Field(NamedTuple):
+    """A number among a launch's bytes: a `Move` without its source."""
+
+    offset: int
+    size: int
+    least: int = -_LARGEST - 1
+    most: int = _LARGEST
+    unit: int = 1
+    factor: int = 1
+
+
+def _descriptor_fields(param: Param, offsets: list[int]) -> Iterator[_Field]:
+    """The limits are those of `Geometry.check`, but an empty tensor is left to Python."""
+    rank, itemsize = len(offsets) // 2, ITEMSIZE[param.dtype]
+    yield _Field(offsets[0], 8, 0, unit=TMA_ALIGNMENT)
+    yield from (_Field(offset, 4, 1, (1 << 31) - 1) for offset in offsets[1 : 1 + rank])
+    most, unit = (1 << 40) // itemsize - 1, TMA_ALIGNMENT // itemsize
+    yield from (_Field(offset, 8, 0, most, unit) for offset in offsets[1 + rank : -1])
+    yield _Field(offsets[-1], 8, 1, 1)
+
+
+def _number_field(dtype: str, offset: int) -> _Field:
+    if is_float(dtype):
+        return _Field(offset, launcher.FP32 if dtype == "fp32" else ITEMSIZE[dtype])
+    valid = integer_range(dtype)
+    return _Field(offset, ITEMSIZE[dtype], valid.start, min(valid.stop - 1, _LARGEST))
+
+
+class _Blank:
+    """What all launches of a kernel share. Their bytes are as in `packing`, and then list the parameters' offsets."""
+
+    def __init__(self, executable: CudaExecutable) -> None:
+        metadata, layout, offsets = executable.metadata, executable.layout, iter(executable.layout.offsets)
+        self.fields: list[_Field] = []
+        self.floats: dict[int, str] = {}  # their dtypes, by the position of the field
+        self.encoders = {}  # by the position of the parameter, with the offsets of the map and of the strides
+        for position, param in enumerate(metadata.params):
+            if param.tile:
+                places = [*islice(offsets, 1 + 2 * param.tile.rank)]
+                self.encoders[position] = executable.descriptor_encoder(param), places[0], places[-param.tile.rank]
+                self.fields += _descriptor_fields(param, places)
+                continue
+            if is_float(dtype := "u64" if param.kind == "pointer" else param.dtype):
+                self.floats[len(self.fields)] = dtype
+            self.fields.append(_number_field(dtype, next(offsets)))
+        config, (x, y, z) = struct.calcsize(layout.format), grid_limits(metadata)
+        self.fields += _Field(config, 4, 1, x, metadata.cluster_size, metadata.num_ctas), _Field(config + 4, 4, 1, y)
+        self.fields += _Field(config + 8, 4, 1, z), _Field(config + CONFIG.size - 8, 8, 0)
+        block = metadata.num_warps * metadata.warp_size, 1, 1
+        head = bytes(config) + CONFIG.pack(0, 0, 0, *block, metadata.shared, 0) + executable.attributes
+        self.step = Step(0, _address(executable.submit), executable.function, config, len(head), len(layout.offsets))
+        self.template = head + _words([layout.offsets, [0]])
+        self.template += bytes(-len(self.template) % launcher.MAP_SIZE)
+        self.encode = _address(executable.gpu.driver.library.cuTensorMapEncodeTiled)
+
+
+_blank_of = cache(_Blank)  # code is never unloaded either
+
+
 class _Writer:
     def __init__(self) -> None:
         self.template = bytearray()
-        self.moves: list[Move] = []
+        self.moves: list[tuple[int, ...]] = []
         self.maps: list[Map] = []
         self.steps: list[Step] = []
 
     def add(self, launch: Launch) -> None:
-        """Its part of the buffer is as in `packing`, and then has the list of parameters."""
-        executable = launch.executable
-        if not isinstance(executable, CudaExecutable) or (metadata := executable.metadata).global_scratch:
+        if not isinstance(launch.executable, CudaExecutable) or launch.executable.metadata.global_scratch:
             raise Unsupported
-        start = len(self.template) + -len(self.template) % launcher.MAP_SIZE
-        offsets = [start + offset for offset in executable.layout.offsets]
-        config = start + struct.calcsize(executable.layout.format)
-        self.template += bytes(config - len(self.template))
-        self.template += CONFIG.pack(0, 0, 0, metadata.num_warps * metadata.warp_size, 1, 1, metadata.shared, 0)
-        self.template += executable.attributes
-        self.steps.append(
-            Step(_address(executable.submit), executable.function, config, len(self.template), len(offsets))
-        )
-        self.template += _words([offsets, [0]])
-        (x, y, z), limits = launch.grid, grid_limits(metadata)
-        self._integer(x, config, 4, 1, limits[0], metadata.cluster_size, metadata.num_ctas)
-        self._integer(y, config + 4, 4, 1, limits[1])
-        self._integer(z, config + 8, 4, 1, limits[2])
-        self._integer(launch.stream, config + CONFIG.size - 8, 8, 0, _LARGEST)
-        places = iter(offsets)
-        for param, value in zip(metadata.params, launch.values, strict=True):
-            if param.kind == "descriptor":
-                self._descriptor(executable, param, value, places)
+        blank, start, numbers = _blank_of(launch.executable), len(self.template), []
+        self.template += blank.template
+        self.steps.append(Step(start, *blank.step[1:]))
+        for position, value in enumerate(launch.values):
+            if position in blank.encoders:
+                numbers += value[0], *value[1], *value[2]
+                self._add_map(blank, position, start, *value[3:])
             else:
-                self._number(value, next(places), "u64" if param.kind == "pointer" else param.dtype)
+                numbers.append(value)
+        numbers += *launch.grid, launch.stream
+        for position, dtype in blank.floats.items():
+            numbers[position] = _float_bits(numbers[position], dtype)
+        for number, (offset, size, least, most, unit, factor) in zip(numbers, blank.fields, strict=True):
+            offset += start
+            if type(number) is Value:
+                self.moves.append((number.index, offset, size, least, most, unit, factor))
+            elif least <= number <= most:
+                size = abs(size)
+                self.template[offset : offset + size] = (int(number) * factor).to_bytes(
+                    size, "little", signed=least < 0
+                )
+            else:
+                raise Unsupported
 
-    def _integer(
-        self, value: Any, offset: int, size: int, least: int, most: int, unit: int = 1, factor: int = 1
-    ) -> None:
-        if type(value) is Value:
-            self.moves.append(Move(value.index, offset, size, least, min(most, _LARGEST), unit, factor))
-        elif least <= value <= most and not value % unit:
-            self.template[offset : offset + size] = (int(value) * factor).to_bytes(size, "little", signed=least < 0)
-        else:
-            raise Unsupported
-
-    def _number(self, value: Any, offset: int, dtype: str) -> None:
-        if not is_float(dtype):
-            valid = integer_range(dtype)
-            self._integer(value, offset, ITEMSIZE[dtype], valid.start, valid.stop - 1)
-        elif type(value) is not Value:
-            self.template[offset : offset + ITEMSIZE[dtype]] = float_bytes(value, dtype)
-        elif value.is_float and dtype in ("fp32", "fp64"):
-            self.moves.append(Move(value.index, offset, launcher.FP32 if dtype == "fp32" else 8))
-        else:
-            raise Unsupported
-
-    def _descriptor(self, executable: CudaExecutable, param: Param, geometry: Any, places: Any) -> None:
-        """The limits are those of `Geometry.check`, but an empty tensor is left to Python."""
-        address, shape, strides, padding, rounds_to_tf32, window = geometry
-        encoder, itemsize = executable.descriptor_encoder(param), ITEMSIZE[param.dtype]
+    def _add_map(self, blank: _Blank, position: int, start: int, padding: str, to_tf32: bool, window: Any) -> None:
+        encoder, at, strides = blank.encoders[position]
         if window or encoder.tile.fp4_padded:
             raise Unsupported
-        at, *rest = (next(places) for _ in range(1 + 2 * len(shape)))
-        self._integer(address, at, 8, 0, _LARGEST, TMA_ALIGNMENT)
-        for extent, offset in zip(shape, rest):
-            self._integer(extent, offset, 4, 1, (1 << 31) - 1)
-        for stride, offset in zip(strides[:-1], rest[len(shape) :]):
-            self._integer(stride, offset, 8, 0, (1 << 40) // itemsize - 1, TMA_ALIGNMENT // itemsize)
-        self._integer(strides[-1], rest[-1], 8, 1, 1)
-        encode = _address(executable.gpu.driver.library.cuTensorMapEncodeTiled)
-        lists = map(_address, encoder.tiled)
-        fixed = encoder.type_for(rounds_to_tf32), *lists, *encoder.last_arguments(padding)[1:]
-        self.maps.append(Map(at, rest[len(shape)], len(shape), itemsize, encode, *fixed))
+        fixed = (
+            blank.encode,
+            encoder.type_for(to_tf32),
+            *map(_address, encoder.tiled),
+            *encoder.last_arguments(padding)[1:],
+        )
+        self.maps.append(Map(start + at, start + strides, encoder.rank, ITEMSIZE[encoder.param.dtype], *fixed))
+
+
+def _float_bits(number: Any, dtype: str) -> Any:
+    if type(number) is not Value:
+        return int.from_bytes(float_bytes(number, dtype), "little", signed=True)
+    if not number.is_float or dtype not in ("fp32", "fp64"):
+        raise Unsupported
+    return number
 
 
 def _recover(executables: list[CudaExecutable], steps: list[Step], number: int, status: int, buffer: int) -> None:
-    executable, step = executables[number], steps[number]
-    executable.recover(status, executable.submit_arguments(buffer + step.config, buffer + step.pointers))
+    executable, step, start = executables[number], steps[number], buffer + steps[number].start
+    executable.recover(status, executable.submit_arguments(start + step.config, start + step.pointers))
 
 
 def write(
