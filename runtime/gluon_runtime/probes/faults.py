@@ -9,10 +9,11 @@ from gluon_runtime.emulator.core.source import numbered, plural, quote
 from gluon_runtime.errors import FaultKind, KernelFault
 from gluon_runtime.operands import Operand, arrays_in
 from gluon_runtime.probes import formats
-from gluon_runtime.program import Probe, Program
+from gluon_runtime.program import Frame, Probe, Program
 
 _MBARRIER_BYTES = 8
 _WRAPPED = -(1 << 24)  # an offset below this is probably a large one that has overflowed
+_VIEW_ADVICE = "Check the index. A ring's index must wrap around."
 _HANG_ADVICE = (
     "Check each mbarrier's count, expected bytes and phase. If a wait may rightly take longer, raise "
     "GLUON_SANITIZE_TIMEOUT."
@@ -33,20 +34,13 @@ def explain(program: Program, operands: Sequence[Operand], report: bytes, limit:
     if probe.kind == "global":
         kind, headline, advice = _global_access(program, operands, probe, seen)
     elif probe.kind == "view":
-        kind, headline, advice = (
-            "out-of-bounds",
-            _view(probe, seen),
-            "Check the index. A ring's index must wrap around.",
-        )
+        kind, headline, advice = "out-of-bounds", _view(probe, seen), _VIEW_ADVICE
     elif probe.kind == "assert":
-        kind, headline, advice = (
-            "assert",
-            f"assertion failed: {probe.name}" if probe.name else "an assertion failed",
-            "",
-        )
+        kind, advice = "assert", ""
+        headline = f"assertion failed: {probe.name}" if probe.name else "an assertion failed"
     else:
         kind, headline, advice = "deadlock", f"a wait in CTA {ctas[rank]} took over {limit:g} s", _HANG_ADVICE
-        lines = [line for rank, cta in enumerate(ctas) for line in _whereabouts(program, report, rank, cta)]
+        lines = _whereabouts(program, report, ctas)
     text = "\n".join([f"{headline}, in kernel `{metadata.name}`", *lines, *([advice] if advice else [])])
     return KernelFault(kind, text, compiled_in=True)
 
@@ -67,10 +61,10 @@ def _global_access(
     if address % probe.alignment and (not view or address in view.storage()):
         advice = "Check the pointer's casts, and what gl.multiple_of and gl.max_contiguous promise."
         return "misaligned", f"{what}, but needs an alignment of {probe.alignment} bytes", advice
-    if view:
-        storage = view.storage()
+    if view and (storage := view.storage()):
         what += f", whose allocation has the bytes {storage.start - view.address} to {storage.stop - view.address - 1}"
-        what = what if storage else f"{what.partition(', whose')[0]}, which is empty"
+    elif view:
+        what += ", which is empty"
     else:
         what += f", from the null pointer {names[0]}" if names else ", from a null pointer"
     if names[1:]:
@@ -87,23 +81,30 @@ def _view(probe: Probe, index: int) -> str:
     return f"index {index}{' or beyond' * (abs(index) >= formats.MOST_INDEX)} is past {probe.name}"
 
 
-def _whereabouts(program: Program, report: bytes, rank: int, cta: tuple[int, ...]) -> list[str]:
-    assert program.probes
-    warps: dict[tuple[str, Probe | None], list[int]] = defaultdict(list)
-    for warp in range(program.metadata.num_warps):
-        at = formats.PLACES_AT + (rank * formats.MOST_WARPS + warp) * formats.PLACE.size
-        number, seen = formats.PLACE.unpack_from(report, at)
-        probe = program.probes.table[number - 1] if number else None
-        if probe is None or (probe.kind == "place" and probe.name in ("return", "warp_return")):
-            warps["finished or idle", None].append(warp)
-        else:
-            warps[_state(program, probe, seen), probe].append(warp)
+def _whereabouts(program: Program, report: bytes, ctas: Sequence[tuple[int, ...]]) -> list[str]:
+    """One entry for all the warps and CTAs that are in the same state."""
+    groups: dict[tuple[str, str, tuple[Frame, ...]], list[tuple[int, ...]]] = defaultdict(list)
+    for rank, cta in enumerate(ctas):
+        warps = defaultdict(list)
+        for warp in range(program.metadata.num_warps):
+            warps[_place(program, report, rank * formats.MOST_WARPS + warp)].append(warp)
+        for (state, frames), found in warps.items():
+            groups[numbered("warp", found), state, frames].append(cta)
     lines = []
-    for (state, probe), found in warps.items():
-        lines.append(f"  {numbered('warp', found)} of CTA {cta}{_partition(probe) if probe else ''}, {state}")
-        lines[-1] += ":" * bool(probe)
-        lines += quote(probe.frames if probe else ())
+    for (who, state, frames), where in groups.items():
+        named = f"CTA {where[0]}" if len(where) == 1 else f"CTAs {', '.join(map(str, where))}"
+        lines += [f"  {who} of {named}{state}{':' * bool(frames)}", *quote(frames)]
     return lines
+
+
+def _place(program: Program, report: bytes, index: int) -> tuple[str, tuple[Frame, ...]]:
+    """What one warp was doing, and where."""
+    assert program.probes
+    number, seen = formats.PLACE.unpack_from(report, formats.PLACES_AT + index * formats.PLACE.size)
+    probe = program.probes.table[number - 1] if number else None
+    if probe is None or (probe.kind == "place" and probe.name in ("return", "warp_return")):
+        return ", finished or idle", ()
+    return f"{_partition(probe)}, {_state(program, probe, seen)}", probe.frames
 
 
 def _state(program: Program, probe: Probe, seen: int) -> str:
