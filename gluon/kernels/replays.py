@@ -22,6 +22,7 @@ from gluon_runtime.probes import profiles
 if TYPE_CHECKING:
     from gluon_runtime.native.recipes import Recipe
     from gluon_runtime.native.shortcuts import Shortcut
+    from gluon_runtime.probes.repeats import Repeat
 
 MOST_RECORDS = 4096  # of one function
 _MOST_NEW_IN_A_ROW = 8
@@ -49,12 +50,15 @@ class _Record(NamedTuple):
     allocators: list[Callable[[], Any]]
     launches: list[_Launch]
     finish: Callable[..., Any]  # from the options, the arguments and the new arrays to the result
+    probed: list[Repeat]  # the same launches, if the profiler or the sanitizer must see them
 
-    def repeat(self, call: tuple[Any, ...], addresses: list[int]) -> Any:
+    def repeat(self, call: tuple[Any, ...], arrays: list[Any], addresses: list[int]) -> Any:
         fresh = [allocate() for allocate in self.allocators]
         addresses += map(self.library.address_of, fresh)
         stream = self.stream()
-        for launch in self.launches:
+        for each in self.probed:
+            each.run([*arrays, *fresh], addresses, stream)
+        for launch in () if self.probed else self.launches:
             values = launch.filled(addresses)
             launch.executable.launcher((True,) * len(values))(launch.grid, stream, *values)
         return self.finish(*call, *fresh)
@@ -87,8 +91,7 @@ class _Tape:
         arrays, device, library = [*given, *self.fresh], gluon.device_of(given[0]), library_of(given[0])
         if device.kind != "cuda":  # code for AMD also depends on the size of each allocation
             return None
-        is_plain = all(library_of(x) is library and library.place(x) == device.name for x in arrays)
-        if not is_plain or any(compiled.program.probes for compiled, _, _ in self.launches):
+        if not all(library_of(x) is library and library.place(x) == device.name for x in arrays):
             return None
         numbers = {id(array): number for number, array in enumerate(arrays)}
         launches = [_raw_launch(device, numbers, *launch) for launch in self.launches]
@@ -97,11 +100,19 @@ class _Tape:
         results = result if type(result) is tuple else (result,)
         if taken != {*numbers.values()} or any(x is not None and id(x) not in numbers for x in results):
             return None
-        launches = [launch for launch in launches if 0 not in launch.grid]
+        probed, launches = self._probed(device, launches), [launch for launch in launches if 0 not in launch.grid]
         guards = [compiled.is_current for compiled, _, _ in self.launches if compiled.is_current]
         allocators = [library.allocator(library.view(array)) for array in self.fresh]
         finish = _finisher((*call, *self.fresh), result)
-        return _Record(library, guards, library.stream_getter(device.index), allocators, launches, finish)
+        return _Record(library, guards, library.stream_getter(device.index), allocators, launches, finish, probed)
+
+    def _probed(self, device: gluon.Device, launches: list[_Launch]) -> list[Repeat]:
+        if not profiles.active and not any(compiled.program.probes for compiled, _, _ in self.launches):
+            return []
+        from gluon_runtime.probes.repeats import Repeat
+
+        slots = ([(number, position) for position, number, _ in launch.slots] for launch in launches)
+        return [Repeat(compiled, device, grid, args, own) for (compiled, grid, args), own in zip(self.launches, slots)]
 
 
 def _raw_launch(device: gluon.Device, numbers: dict[int, int], compiled: Any, grid: Any, args: Any) -> _Launch:
@@ -193,15 +204,15 @@ class Replayed:
             self._shortcut.forget()
 
     def _in_python(self, *call: Any) -> Any:
-        if profiles.active or not (found := _read(call[1:])):  # the profiler must see each launch
+        if not (found := _read(call[1:])):
             return self.function(*call)
         key, arrays, addresses = found
-        key = call[0], chosen_device(), environment_choice(), settings.changes(), *key
+        key = call[0], chosen_device(), environment_choice(), settings.changes(), bool(profiles.active), *key
         record = self._records.get(key, False)
         if record is None:
             return self.function(*call)
         if record and all(is_current() for is_current in record.guards):
-            return record.repeat(call, addresses)
+            return record.repeat(call, arrays, addresses)
         if len(self._records) >= MOST_RECORDS:
             self._records.clear()
         if key not in self._records and self._is_one_of_many():
@@ -227,7 +238,7 @@ class Replayed:
         return result
 
     def _teach_native(self, call: tuple[Any, ...], record: _Record, count: int) -> bool:
-        if not native.is_enabled():
+        if record.probed or not native.is_enabled():
             return False
         from gluon_runtime.native import launcher, shortcuts
 

@@ -138,7 +138,9 @@ class Kernel:
         extents = checked_grid(call.grid(grid), self.metadata)
         kernel = profiles.to_launch(self) if profiles.active else self
         (executable := kernel._loaded_on(device)).run(extents, operands, call.stream())
-        if not profiles.active and all(view.place == device.name for view in arrays_in(operands)):
+        if not (profiles.active or self.program.probes) and all(
+            view.place == device.name for view in arrays_in(operands)
+        ):
             dispatcher.remember(call, device, executable, self, is_current)
 
     @property

@@ -86,6 +86,15 @@ def test_a_timeline_is_read_across_a_wrap_of_the_clock_and_launches_return_to_th
     assert [call[0] for call in driver.calls if "Mem" in call[0] or "Synchronize" in call[0]] == []
 
 
+def test_a_crash_leaves_a_note_in_place_of_the_timelines_that_were_not_read(driver, gpu):
+    out = gpu.empty(1, "i32")
+    play(driver, mark.warmup(out)._with_timeline(), lambda given: None)
+    with gluon.profile() as profile:
+        mark[(1,)](out)
+    driver.failures.update(dict.fromkeys(["cuEventSynchronize", "hipEventSynchronize"], 700))
+    assert "1 launch of mark not recorded: a kernel crashed" in str(profile) and not profile.launches
+
+
 def test_nothing_waits_during_a_capture(driver, gpu, monkeypatch):
     out, seen = gpu.empty(1, "i32"), []
     play(driver, mark.warmup(out)._with_timeline(), lambda given: seen.append(given[formats.CLUSTERS]))

@@ -1,6 +1,7 @@
 """A repeated call of the library hands the driver what a first call would."""
 
 import struct
+import weakref
 
 import pytest
 
@@ -29,6 +30,25 @@ def test_a_replay_takes_the_new_addresses(driver, cuda, routed):
     assert (first.grid, first.attributes, first.params[15:]) == (second.grid, second.attributes, second.params[15:])
     for at, array in zip((0, 5, 10), (calls[1][1], calls[1][0], results[1])):
         assert driver.map_of(second.params[at]) == driver.map_of(first.params[at]) | {"address": array.address}
+
+
+@pytest.mark.parametrize("instrument", [gluon.profile, lambda: gluon.settings.using(sanitize=True)])
+def test_an_instrumented_replay_takes_the_new_arrays_and_keeps_none(driver, cuda, routed, instrument):
+    driver.sizes["matmul_kernel"] = [128, 4, 4, 8, 8] * 2
+    b = cuda.empty((16, 16), "fp16")
+    matmul(cuda.empty((16, 16), "fp16"), b)
+    with instrument() as profile:
+        for _ in range(3):
+            driver.calls.clear()
+            matmul(a := cuda.empty((16, 16), "fp16"), b)
+            assert driver.map_of(driver.launches[-1].params[5])["address"] == a.address
+            assert any("Memset" in call[0] for call in driver.calls)
+            gone, a = weakref.ref(a), None
+            assert gone() is None
+    assert len(routed) == 2 and (not isinstance(profile, gluon.Profile) or len(profile.launches) == 3)
+    driver.calls.clear()
+    matmul(cuda.empty((16, 16), "fp16"), b)
+    assert not any("Memset" in call[0] for call in driver.calls)
 
 
 def test_what_changes_the_launch_is_not_replayed(cuda, routed):
