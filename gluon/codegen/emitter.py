@@ -233,10 +233,10 @@ class Emitter(Instructions, ABC):
     def cycles(self) -> Reg:
         return self.call("i64", "llvm.readcyclecounter", pure=False)
 
-    def clock_in_thread(self, thread: int, earlier: Reg) -> Reg:
-        """The low 32 bits of `cycles` in one thread. The threads below it keep `earlier`, and the others may not."""
+    def clock_from_thread(self, thread: int, earlier: Reg) -> Reg:
+        """The low 32 bits of `cycles` in `thread` and those above it. The others keep `earlier`."""
         now = self.resize(self.cycles(), "i32")
-        return self.select(self.compare("eq", self.thread, thread), now, earlier) if thread else now
+        return self.select(self.compare("uge", self.thread, thread), now, earlier) if thread else now
 
     def store_pair_if(self, condition: Reg, pointer: Reg, first: Reg, second: Reg) -> None:
         self.when(condition, lambda: self.store(self.vector([first, second]), pointer))

@@ -93,6 +93,8 @@ def test_it_shows_who_waits_for_whom_in_a_kernel_that_fills_shared_memory():
     full, empty, mma = rows["consume", "mbarrier"], rows["produce", "mbarrier"], rows["consume", "mma"]
     assert (full.events, full.waits_for, full.source) == (5, ("produce (a TMA load)",), "slot, ring = ring.wait()")
     assert (empty.events, empty.waits_for, empty.name) == (5, ("consume",), "mbarrier.wait on ring.empty")
+    issued = next(row for row in profile.rows() if row.name == "warpgroup_mma")
+    assert (issued.events, issued.waits_for) == (5, ("the tensor cores",))
     assert mma.events == 5 and 0 < mma.time <= rows["consume", "scope"].time
     assert 0 < sum(row.share for row in profile.rows() if row.partition == "consume" and row.kind != "scope") <= 1
     assert "for produce (a TMA load)" in str(profile) and f"test_profiler.py:{full.line}" in str(profile)

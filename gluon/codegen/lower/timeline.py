@@ -86,7 +86,8 @@ def _edge(e: Emitter, op: Op) -> None:
     place, size = attrs["place"], attrs["group"]
     probe = table.number(attrs["category"], attrs["name"], op.location, recorder.partition, peers=PEERS[op])
     table.edges.append(2 * probe + (not attrs["opens"]))
-    recorder.times = e.clock_in_thread(place, recorder.times)
+    if attrs["reads"]:
+        recorder.times = e.clock_from_thread(place, recorder.times)
     if place == size - 1:
         count = e.load("i32", recorder.count)
         e.store(e.add(count, size), recorder.count)

@@ -174,12 +174,12 @@ class NvidiaEmitter(Emitter):
         """Around the code of the workers, who belong to no partition between their tasks."""
         yield
 
-    def clock_in_thread(self, thread: int, earlier: Reg) -> Reg:
+    def clock_from_thread(self, thread: int, earlier: Reg) -> Reg:
         """One statement, or LLVM would hoist the comparisons out of loops, and hold a predicate for each."""
         if not thread:
             return Asm(self, ["i32"]).run("mov.u32 $0, %clock")[0]
         asm = Asm(self, [earlier])
-        return asm.run(".reg .pred own", f"setp.eq.u32 own, {asm(self.thread)}, {thread}", "@own mov.u32 $0, %clock")[0]
+        return asm.run(".reg .pred own", f"setp.ge.u32 own, {asm(self.thread)}, {thread}", "@own mov.u32 $0, %clock")[0]
 
     def store_pair_if(self, condition: Reg, pointer: Reg, first: Reg, second: Reg) -> None:
         """One statement, so that it splits no block."""

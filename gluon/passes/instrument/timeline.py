@@ -14,6 +14,7 @@ from gluon.ir.nodes import Block, Module, Op
 from gluon.ir.ops.probes import PEERS, edge, timeline
 from gluon.ir.queries import CONTROL, is_pure, walk_sites
 from gluon.ir.rewrite import Rewriter, append, make, prepend
+from gluon.ir.types import TensorType
 from gluon.ir.verify import function_site
 from gluon.passes.instrument.scopes import Scope, scopes_of
 from gluon.passes.instrument.waits import OWN_WARPS, Peers, partitions, wait_kind
@@ -41,7 +42,7 @@ class _Edges:
         self.scopes = cache(self._whole_scopes)
 
     def _pair(self, at: Location, kind: str, name: str, peers: tuple[str, ...] = ()) -> list[Op]:
-        facts = {"category": kind, "name": name, "place": 0, "group": 1}
+        facts = {"category": kind, "name": name, "place": 0, "group": 1, "reads": True}
         return [make(edge, [], None, at, PEERS(peers), opens=opens, **facts) for opens in (True, False)]
 
     def _wait(self, op: Op) -> list[Op]:
@@ -49,6 +50,8 @@ class _Edges:
         site = self.sites[op]
         if kind := wait_kind(op):
             peers = self.peers.of(op)
+        elif op.kind.queue == "wgmma" and op.kind.traits & Trait.COMMITS:  # Issuing stalls while their queue is full.
+            kind, peers = "mma", ("the tensor cores",)
         elif op.kind not in CONTROL and self.backend.scratch_bytes(op, site):
             kind, peers = "exchange", (OWN_WARPS,)
         else:
@@ -114,16 +117,26 @@ class _Edges:
 
 
 def _group(block: Block) -> None:
-    """Edges with no control flow between them are stored together."""
+    """Edges with no control flow between them are stored together.
+
+    An interval that opens with nothing but scalar arithmetic since the last edge takes that edge's time.
+    """
     groups: list[list[Op]] = [[]]
+    is_adjacent = False
     for op in block.ops:
         if op.kind in CONTROL or len(groups[-1]) == _MOST_IN_GROUP:
             groups.append([])
         if op.kind is edge:
+            op.attrs["reads"] = not (is_adjacent and op.attrs["opens"] and groups[-1])
             groups[-1].append(op)
+        is_adjacent = op.kind is edge or (is_adjacent and _is_negligible(op))
     for group in groups:
         for place, op in enumerate(group):
             op.attrs |= {"place": place, "group": len(group)}
+
+
+def _is_negligible(op: Op) -> bool:
+    return is_pure(op) and not any(isinstance(operand.type, TensorType) for operand in op.operands)
 
 
 def _is_work(op: Op) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from html import escape
-from itertools import cycle
+from itertools import chain, repeat
 
 from gluon_runtime.probes.recording import Event, Launch, Timeline
 from gluon_runtime.probes.table import STEPS, place, printable
@@ -14,7 +14,7 @@ from gluon_runtime.program import Probe
 
 # Light colors, on which black text stays legible
 _PALETTE = "#ee8866", "#77aadd", "#44bb99", "#eedd88", "#ffaabb", "#99ddff", "#bbcc33", "#cc99dd", "#aaaa00", "#aa8877"
-_RUNNING, _UNKNOWN = "#dddddd", "#f5f5f5"
+_RARE, _RUNNING, _UNKNOWN = "#999999", "#dddddd", "#f5f5f5"
 _WIDTH, _LEFT, _ROW, _GAP, _LETTER = 1200, 170, 18, 8, 6.4  # pixels
 _PLOT = _WIDTH - _LEFT - 40
 _LEGIBLE = 40  # events of a partition that can be told apart across the picture
@@ -57,7 +57,7 @@ def _title(probe: Probe) -> str:
 
 
 class _Picture:
-    """Grows downwards. Each kind of wait and each scope has a color, the longest ones first."""
+    """Grows downwards. Each kind of wait and each scope has a color, as long as the palette lasts."""
 
     def __init__(self, timelines: Sequence[Timeline]) -> None:
         self.timelines, self.top = timelines, 6
@@ -65,7 +65,7 @@ class _Picture:
         times = Counter[str]()
         for event in (event for timeline in timelines for event in timeline.events()):
             times[_title(event.probe)] += event.end - event.start
-        self.colors = dict(zip((title for title, _ in times.most_common()), cycle(_PALETTE)))
+        self.colors = dict(zip((title for title, _ in times.most_common()), chain(_PALETTE, repeat(_RARE))))
 
     def caption(self, text: str, bold: bool = False) -> None:
         self.shapes.append(_text(10, self.top + 14, text, 'font-weight="bold"' * bold))
