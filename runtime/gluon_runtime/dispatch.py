@@ -316,7 +316,8 @@ class Dispatcher:
                 held, self._in_python = self._in_python, self._define_entry()
                 contexts = [self._namespace[name] for name in ("chosen_device", "environment_choice", "context")]
                 self._shortcut = shortcuts.Shortcut(loaded, self._in_python, contexts)
-                self.entry = self._namespace["entry"] = self._shortcut.entry
+                # torch.compile warns of a builtin that it does not know, but breaks its graph quietly at this wrapper.
+                self.entry = self._namespace["entry"] = staticmethod(self._shortcut.entry)
                 held.__code__ = self._define(_SIGNATURE, " return entry(grid, *args, **kwargs)\n").__code__
         return launches.teach(self._shortcut, call, device.index, *launch)
 

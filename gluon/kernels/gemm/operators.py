@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
-import gluon
 from gluon.kernels import arrays
 from gluon.kernels.gemm import checks, int4, routes
 from gluon.kernels.gemm.checks import Options
 from gluon.kernels.handles import function_of
 from gluon.kernels.operators import operator
 from gluon.kernels.replays import Replayed
+from gluon_runtime.arrays import HOST, NUMPY, ArrayView, glance_at
 
 
 def dense(options: tuple[Any, ...], *args: Any) -> Any:
@@ -36,12 +37,25 @@ def sorted_out(args: Sequence[Any]) -> tuple[list[Any], list[Any], str]:
     return *([arg for arg, kind in zip(args, kinds) if kind == wanted] for wanted in "tn"), kinds
 
 
+@lru_cache(maxsize=4096)
+def _reach(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> range:
+    return ArrayView(0, dtype, shape, strides, HOST, NUMPY, None).span()
+
+
+def _span(array: Any) -> tuple[int, int]:
+    address, dtype, shape, strides = glance_at(array)
+    reach = _reach(dtype, shape, strides)
+    return address + reach.start, address + reach.stop
+
+
 def prepare_to_write(out: Any, operands: Sequence[Any]) -> None:
     """This depends on addresses, so a replay cannot stand for it."""
-    written = gluon.array_info(out).span()
-    for read in (gluon.array_info(operand).span() for operand in operands if operand is not None):
-        if max(written.start, read.start) < min(written.stop, read.stop):
-            raise ValueError("out must not overlap an operand, a scale or the bias")
+    start, stop = _span(out)
+    for operand in operands:
+        if operand is not None:
+            first, end = _span(operand)
+            if first < stop and start < end and first < end and start < stop:
+                raise ValueError("out must not overlap an operand, a scale or the bias")
     if arrays.is_torch(out):  # so that autograd notices if it has saved the old contents
         sys.modules["torch"].autograd.graph.increment_version(out)
 
