@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -205,15 +206,10 @@ class NVMMASharedLayout(SharedLayout):
             block_shape, dtype: Those of the tile.
             transposed, fp4_padded, cga_layout, ragged: As for the class.
         """
-        shape = arguments.integers(block_shape, "block_shape")
-        bits = arguments.bitwidth(dtype)
-        plain = NVMMASharedLayout(0, bits, len(shape), transposed, fp4_padded, cga_layout)  # type: ignore[arg-type]
-        local = list(cga.shape_per_cta(plain.cga_layout, shape))
-        row_bytes = local.pop(plain.contiguous_dim) * bits // 8 << plain.fp4_padded
-        widths = [width for width in (128, 64, 32) if row_bytes % width == 0 and prod(local) % SWIZZLE_ROWS == 0]
-        return NVMMASharedLayout(
-            max(widths, default=0), bits, len(shape), transposed, fp4_padded, plain.cga_layout, ragged
-        )
+        shape, bits = tuple(arguments.integers(block_shape, "block_shape")), arguments.bitwidth(dtype)
+        is_plain = cga_layout is None and type(transposed) is type(fp4_padded) is type(ragged) is bool
+        find = _remembered_default if is_plain else _widest_swizzle
+        return find(shape, bits, transposed, fp4_padded, cga_layout, ragged)
 
     def arguments(self) -> dict[str, Any]:
         keywords = super().arguments()
@@ -301,3 +297,16 @@ def _box_rows(extent: int) -> int:
     if extent <= TMA_BOX_LIMIT:
         return extent
     return next(size for size in range(TMA_BOX_LIMIT, 0, -SWIZZLE_ROWS) if extent % size == 0)
+
+
+def _widest_swizzle(
+    shape: Shape, bits: int, transposed: bool, fp4_padded: bool, cga_layout: Any, ragged: bool
+) -> NVMMASharedLayout:
+    plain = NVMMASharedLayout(0, bits, len(shape), transposed, fp4_padded, cga_layout)
+    local = list(cga.shape_per_cta(plain.cga_layout, shape))
+    row_bytes = local.pop(plain.contiguous_dim) * bits // 8 << plain.fp4_padded
+    widths = [width for width in (128, 64, 32) if row_bytes % width == 0 and prod(local) % SWIZZLE_ROWS == 0]
+    return NVMMASharedLayout(max(widths, default=0), bits, len(shape), transposed, fp4_padded, plain.cga_layout, ragged)
+
+
+_remembered_default = lru_cache(maxsize=1024)(_widest_swizzle)  # the host's code often asks at every launch

@@ -15,7 +15,7 @@ from gluon_runtime.native.launcher import Kind
 from gluon_runtime.operands import SIMPLE_TYPES, freeze, is_its_own_key
 from gluon_runtime.tma import TiledDescriptor
 
-_MOST_CONSTANTS = 1 << 14
+_MOST_CONSTANTS, _MOST_OBJECTS = 1 << 14, 512  # a program may make an equal constant anew for each launch
 _FIELDS = ("base", "shape", "strides", "block_shape", "layout", "padding")
 _FIELDS_BY_MODES = {TensorDescriptor.modes: _FIELDS, TiledDescriptor.modes: (*_FIELDS, "round_f32_to_tf32")}
 
@@ -84,8 +84,8 @@ def is_immutable(value: Any) -> bool:
 
 def number_of(constant: Any) -> int:
     """Equal constants have one number, and no number is given twice, so forgetting them only costs time."""
-    for table in _numbers, numbers_by_id:
-        if len(table) >= _MOST_CONSTANTS:
+    for table, most in (_numbers, _MOST_CONSTANTS), (numbers_by_id, _MOST_OBJECTS):
+        if len(table) >= most:
             table.clear()
     number = _numbers.setdefault(freeze(constant), next(_counter))
     if is_immutable(constant):
