@@ -89,8 +89,13 @@ class _Function:
 
     def loop(self, condition: Callable[[], str], body: Callable[[], Any]) -> None:
         label = f"loop.{len(self.lines)}"
+
+        def iteration() -> None:
+            body()
+            self.jump(f"br label %{label}")
+
         self.lines += f"br label %{label}", f"{label}:"
-        self.branch(condition(), lambda: (body(), self.jump(f"br label %{label}")))
+        self.branch(condition(), iteration)
 
     def block(self, statements: list[ast.stmt]) -> None:
         for statement in statements:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -13,10 +12,12 @@ from gluon_runtime.native import Code
 
 
 def machine_code(module: ModuleType) -> Code | None:
-    """None if the module's source or LLVM is not to be had. The code depends on the layout of Python's objects."""
+    """None if the module's source or LLVM is not to be had. Its constants differ between versions of Python."""
+    folder = settings.current().cache_dir
+    folder = folder and folder / "launcher"
     try:
-        source, folder = Path(module.__file__ or "").read_text(), settings.current().cache_dir
-        key = cache.make_key(source, sys.version, sys.abiflags)
+        source = Path(module.__file__ or "").read_text()
+        key = cache.make_key(source, repr({name: value for name, value in vars(module).items() if type(value) is int}))
         if folder and (found := cache.read(folder, key, Code)):
             return found
         from gluon.codegen import host

@@ -215,7 +215,7 @@ class Replayed:
             return record.repeat(call, arrays, addresses)
         if len(self._records) >= MOST_RECORDS:
             self._records.clear()
-        if key not in self._records and self._is_one_of_many():
+        if key not in self._records and (self._is_one_of_many() or (native.is_put_off() and native.is_enabled())):
             self._records[key] = False
             return self.function(*call)
         return self._record(key, call, arrays)

@@ -96,6 +96,17 @@ def _devices() -> Iterator[Finding]:
         yield Finding("Default device", "broken", str(error))
 
 
+def _launcher() -> Finding:
+    importlib.import_module("gluon.compiler.function")  # which supplies its code
+    from gluon_runtime.native import shortcuts
+
+    if not settings.launches_natively():
+        return Finding("Native launcher", "absent", "turned off")
+    if not shortcuts.load():
+        return Finding("Native launcher", "absent", "it needs CPython on x86-64 Linux, LLVM and executable memory")
+    return Finding("Native launcher", "ok", "for repeated launches on NVIDIA GPUs")
+
+
 def _cache() -> Finding:
     folder = settings.current().cache_dir
     if folder is None:
@@ -109,7 +120,7 @@ def _cache() -> Finding:
 
 def examine() -> list[Finding]:
     own = Finding("Gluon", "ok", f"{gluon.__version__} on Python {platform.python_version()}")
-    return [own, *_libraries(), _ptxas(), *_devices(), _cache()]
+    return [own, *_libraries(), _ptxas(), *_devices(), _launcher(), _cache()]
 
 
 def show(findings: list[Finding]) -> None:

@@ -32,12 +32,12 @@ _ATTRIBUTE = struct.Struct("<I4x3I52x")  # CUlaunchAttribute
 _COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
 
 _NOWHERE = 256  # an aligned address that is never mapped
-_MAP_SIZE = 128
+MAP_SIZE = 128
 _MAP_TYPES = {"u16": 1, "i16": 1, "u32": 2, "i32": 3, "u64": 4, "i64": 5, "fp16": 6, "fp32": 7, "fp64": 8, "bf16": 9}
 _MAP_BYTES, _MAP_TF32, _MAP_PADDED_FP4 = 0, 11, 14
 _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _MAP_PROMOTE_128_BYTES = 2
-_SMALL_TENSOR, _LARGE_TENSOR_BIT = 128 << 10, 64 + 21
+SMALL_TENSOR, LARGE_TENSOR_BIT = 128 << 10, 64 + 21
 
 
 class _Driver:
@@ -162,7 +162,7 @@ class CudaDevice(Gpu):
 
 class CudaExecutable(GpuExecutable):
     gpu: CudaDevice
-    handle_size = _MAP_SIZE
+    handle_size = MAP_SIZE
 
     def __init__(self, gpu: CudaDevice, program: Program) -> None:
         super().__init__(gpu, program)
@@ -240,9 +240,9 @@ class _TensorMapEncoder:
         check_tensor_map(geometry, self.param)
         address, shape, strides, padding, rounds_to_tf32, window = geometry
         if 0 in shape:  # a map cannot be empty, so a copy through this one faults
-            address, shape = _NOWHERE, tuple(extent or _MAP_SIZE for extent in shape)
-        memory = ctypes.create_string_buffer(2 * _MAP_SIZE)
-        skip = -ctypes.addressof(memory) % _MAP_SIZE
+            address, shape = _NOWHERE, tuple(extent or MAP_SIZE for extent in shape)
+        memory = ctypes.create_string_buffer(2 * MAP_SIZE)
+        skip = -ctypes.addressof(memory) % MAP_SIZE
         arguments = (
             ctypes.byref(memory, skip),
             self.type_for(rounds_to_tf32),
@@ -259,8 +259,8 @@ class _TensorMapEncoder:
             with self.gpu.activated():
                 action = f"encoding the descriptor '{name}' (shape {shape}, strides {strides}, box {self.tile.box})"
                 self.gpu.driver.check(encode(*arguments), action)
-        encoded = bytearray(memory.raw[skip : skip + _MAP_SIZE])
+        encoded = bytearray(memory.raw[skip : skip + MAP_SIZE])
         span = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides))
-        if span * ITEMSIZE[dtype] < _SMALL_TENSOR:  # See workarounds.SMALL_TENSOR_MAPS_FAULT.
-            encoded[_LARGE_TENSOR_BIT // 8] &= ~(1 << _LARGE_TENSOR_BIT % 8)
+        if span * ITEMSIZE[dtype] < SMALL_TENSOR:  # See workarounds.SMALL_TENSOR_MAPS_FAULT.
+            encoded[LARGE_TENSOR_BIT // 8] &= ~(1 << LARGE_TENSOR_BIT % 8)
         return bytes(encoded)

@@ -284,7 +284,7 @@ class Dispatcher:
         """
         enlist(self)
         if device.kind == "cuda" and native.is_enabled():
-            if native.is_first_launch() or self._teach_native(call, device, executable, result, is_current):
+            if native.is_put_off(executable) or self._teach_native(call, device, executable, result, is_current):
                 return
         with self._lock:
             try:

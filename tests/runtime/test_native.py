@@ -60,7 +60,7 @@ def test_the_code_is_cached_and_a_damaged_entry_is_replaced(tmp_path, monkeypatc
         with monkeypatch.context() as patch:
             patch.setattr(host, "compile_module", None)
             assert machine_code(launcher) == code
-        (path,) = tmp_path.glob("*/*.gluon")
+        (path,) = tmp_path.glob("launcher/*/*.gluon")
         path.write_bytes(path.read_bytes().replace(code.text[:64], bytes(64)))
         assert machine_code(launcher) == code
 

@@ -6,8 +6,7 @@ no compiler, so it goes without unless one has been named by `compile_with`.
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import NamedTuple
@@ -28,7 +27,7 @@ class Compiler(NamedTuple):
 
 
 compiler: Compiler | None = None
-_launches = itertools.count()
+_launched_once: set[Hashable] | None = set()
 
 
 def compile_with(given: Compiler) -> None:
@@ -40,6 +39,12 @@ def is_enabled() -> bool:
     return compiler is not None and compiler.is_enabled()
 
 
-def is_first_launch() -> bool:
-    """True once. A process's first launch is not remembered, so it is the second that waits for the launcher."""
-    return not next(_launches)
+def is_put_off(launched: Hashable = None) -> bool:
+    """Whether no kernel has been launched twice yet, counting this launch. A first launch never waits for LLVM."""
+    global _launched_once
+    if (seen := _launched_once) is None or launched in seen:
+        _launched_once = None
+        return False
+    if launched:
+        seen.add(launched)
+    return True

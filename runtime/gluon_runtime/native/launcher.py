@@ -14,6 +14,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from gluon_runtime.cuda import LARGE_TENSOR_BIT, MAP_SIZE, SMALL_TENSOR
+
 c = stack = sizeof = int32 = fp32 = imports = None  # the compiler supplies these
 
 # CPython's objects, as far as its own macros read them.
@@ -30,9 +32,6 @@ TUPLE, LIST, ARRAY, DESCRIPTOR, CONSTANT, COMPOUND, UNREADABLE = range(7)
 
 DIVISIBILITY = 16
 FP32 = -4  # in place of a move's size
-
-SMALL_TENSOR, LARGE_TENSOR_BIT = 128 << 10, 21  # of a tensor map's second word
-MAP_SIZE = 128
 
 
 class Owner(NamedTuple):
@@ -448,7 +447,7 @@ def encode(map: Map, buffer: int) -> int:
         at, map.type, map.rank, address, extents, pitches + 8, map.box, map.steps, 0, map.swizzle, map.l2, map.fill
     )
     if span < SMALL_TENSOR:  # See workarounds.SMALL_TENSOR_MAPS_FAULT.
-        at[1] &= ~(1 << LARGE_TENSOR_BIT)
+        at[LARGE_TENSOR_BIT // 64] &= ~(1 << LARGE_TENSOR_BIT % 64)
     return not int32(status)
 
 

@@ -70,7 +70,7 @@ def _glances(library: Library) -> tuple[Any, ...]:
 
 def is_immutable(value: Any) -> bool:
     """Whether the same object is always the same constant."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, tuple):
         return all(map(is_immutable, value))
     if (

@@ -11,7 +11,7 @@ from functools import cache, partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from gluon_runtime.cuda import CudaExecutable
+from gluon_runtime.cuda import MAP_SIZE, CudaExecutable
 from gluon_runtime.descriptor import TMA_ALIGNMENT
 from gluon_runtime.elements import ITEMSIZE, float_bytes, integer_range, is_float
 from gluon_runtime.native import launcher
@@ -104,7 +104,7 @@ class _Blank:
         head = bytes(config) + CONFIG.pack(0, 0, 0, *block, metadata.shared, 0) + executable.attributes
         self.step = Step(0, _address(executable.submit), executable.function, config, len(head), len(layout.offsets))
         self.template = head + _words([layout.offsets, [0]])
-        self.template += bytes(-len(self.template) % launcher.MAP_SIZE)
+        self.template += bytes(-len(self.template) % MAP_SIZE)
         self.encode = _address(executable.gpu.driver.library.cuTensorMapEncodeTiled)
 
 
@@ -121,7 +121,7 @@ class _Writer:
     def add(self, launch: Launch) -> None:
         if not isinstance(launch.executable, CudaExecutable) or launch.executable.metadata.global_scratch:
             raise Unsupported
-        blank, start, numbers = _blank_of(launch.executable), len(self.template), []
+        blank, start, numbers = _blank_of(launch.executable), len(self.template), list[Any]()
         self.template += blank.template
         self.steps.append(Step(start, *blank.step[1:]))
         for position, value in enumerate(launch.values):
@@ -184,6 +184,6 @@ def write(
         writer.add(launch)
     if len(writer.template) > launcher.MOST_BYTES:
         raise Unsupported
-    tables = bytes(writer.template), *map(_words, (writer.moves, writer.maps, writer.steps))
+    tables = bytes(writer.template), _words(writer.moves), _words(writer.maps), _words(writer.steps)
     recover = partial(_recover, [launch.executable for launch in launches], writer.steps)
     return Recipe((*filter(None, guards),), (), {}, stream, (*allocators,), *tables, recover, finish)

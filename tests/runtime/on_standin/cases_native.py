@@ -17,7 +17,8 @@ import gluon
 import gluon.language as gl
 import gluon_runtime
 from gluon.kernels import matmul, replays
-from gluon_runtime import LaunchError, TensorDescriptor
+from gluon_runtime import LaunchError, TensorDescriptor, native
+from gluon_runtime.native import shortcuts
 from gluon_runtime.program import Param, TileSpec
 from gluon_runtime.tma import TiledDescriptor
 from support.launch_kernels import fresh, put
@@ -137,6 +138,36 @@ def test_constants_are_told_apart_and_noticed_when_they_change(driver, cuda):
     assert driver.launches[-1].params[1:] == [np.int32(7).tobytes(), np.float32(0.5).tobytes()]
     config.size = 2
     assert kernel[(1,)](x, (None, (5,)), config) not in first
+
+
+def test_it_is_loaded_only_once_a_kernel_is_launched_again(driver, cuda, make, monkeypatch):
+    loads, load, x = [], shortcuts.load, cuda.empty((16, 16), "fp16")
+    monkeypatch.setattr(shortcuts, "load", lambda: loads.append(1) or load())
+    monkeypatch.setattr(native, "_launched_once", set())
+    kernel = make("*fp16")
+    kernel[(1,)](x), make("*fp16")[(1,)](x), matmul(x, x)
+    assert not loads
+    kernel[(1,)](x), matmul(x, x)
+    with python_paths() as entered:
+        kernel[(1,)](x), matmul(x, x)
+    assert not entered and len(driver.launches) == 7
+
+
+def test_python_takes_over_where_it_cannot_be_loaded(driver, cuda, make, monkeypatch):
+    monkeypatch.setattr(shortcuts, "load", lambda: None)
+    kernel, x = make("*fp16"), cuda.empty(4, "fp16")
+    kernel[(1,)](x)
+    kernel._dispatcher._namespace["general"] = None  # the next must not come here
+    kernel[(1,)](x)
+    assert driver.launches[0] == driver.launches[1]
+
+
+def test_calls_that_are_all_new_are_recorded_when_they_come_again(driver, cuda):
+    kernel, x, in_full = fresh(put), cuda.empty(4, "i32"), []
+    replayed = replays.Replayed(lambda value, x: in_full.append(value) or replays.launch(kernel, (1,), x, value) and x)
+    for value in [*range(2, 14)] * 3:
+        assert replayed(value, x) is x
+    assert in_full == [*range(2, 14), *range(10, 14)] and len(driver.launches) == 36
 
 
 def test_a_launch_that_was_held_becomes_native_too(driver, cuda, make):

@@ -32,7 +32,7 @@ def driver(loaded_driver):
 @pytest.fixture(params=["python", "native"] if os.environ.get("STANDIN") == "cuda" else ["python"])
 def launcher(request, monkeypatch):
     monkeypatch.setenv("GLUON_NATIVE_LAUNCHER", str(request.param == "native"))
-    native.is_first_launch()  # so that no test depends on being the first
+    monkeypatch.setattr(native, "_launched_once", None)  # so that no test depends on being the first
     forget_all()
     return request.param
 
