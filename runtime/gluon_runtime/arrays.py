@@ -14,6 +14,8 @@ from gluon_runtime.errors import LaunchError
 
 HOST = "cpu"
 
+NEAR_BYTES = (1 << 31) - 2048  # at most. One of AMD's buffers then covers an allocation, if centred on any element
+
 
 @dataclass(slots=True, eq=False)
 class ArrayView:
@@ -41,7 +43,7 @@ class ArrayView:
         return self.library.storage(self)
 
     def within_2gb(self) -> bool:
-        return len(self.storage()) < 1 << 31
+        return len(self.storage()) <= NEAR_BYTES
 
 
 def _span(address: int, shape: Sequence[int], byte_strides: Sequence[int], itemsize: int) -> range:

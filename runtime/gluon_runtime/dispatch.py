@@ -29,7 +29,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gluon_runtime import native
-from gluon_runtime.arrays import Library, library_of
+from gluon_runtime.arrays import NEAR_BYTES, Library, library_of
 from gluon_runtime.descriptor import TensorDescriptor
 from gluon_runtime.devices import Device, Executable, chosen_device, environment_choice
 from gluon_runtime.elements import integer_type
@@ -179,7 +179,7 @@ class _Block:
         self.libraries.add(library)
         self.key.append(library.identity_source.format(variable))
         if self.on_range:
-            self.key.append(f"{library.storage_source.format(variable)} < 0x80000000")
+            self.key.append(f"{library.storage_source.format(variable)} <= {NEAR_BYTES}")
         self.steps.append(f"{variable}_at = {library.address_source.format(variable)}")
         if negated := library.negated_source.format(variable):
             # Asking is slow, and such a view is the imaginary part of complex numbers, so it is never aligned.

@@ -17,7 +17,7 @@ from gluon.ir.nodes import Op
 from gluon.ir.types import TensorType
 
 _RECORDS = 1 << 31  # bytes, so that every offset that is not negative is in range
-_OUT_OF_RANGE = i32(_RECORDS)
+_CENTRED_RECORDS = (1 << 32) - 4096  # for signed offsets. An immediate cannot make a masked lane's offset wrap
 _IMMEDIATE = (1 << 12) - 1  # an instruction adds this much to an offset for free
 _FORMAT, _RAW_ON_RDNA = 0x27000, 0x31000000  # the flags of a resource: 32-bit data; checked against the size alone
 _LARGE_TILE, _LONG_CHAIN = 32, 8  # a thread's elements, and the instructions that compute each
@@ -27,18 +27,22 @@ _STREAMING, _COHERENT = 3, 17  # gfx942's bits sc0 + nt, and sc0 + sc1
 _ATOMICS = {"exch": "swap", "max": "smax", "min": "smin"}
 
 
-def resource(e: AmdEmitter, base: Reg) -> Reg:
+def _start(size: int) -> int:
+    """The offset of the pointer in its buffer."""
+    return size // 2 if size == _CENTRED_RECORDS else 0
+
+
+def resource(e: AmdEmitter, base: Reg, size: int = _RECORDS) -> Reg:
     flags = _FORMAT | _RAW_ON_RDNA * ("rdna_buffers" in e.target.features)
-    return e.amdgcn(
-        "ptr addrspace(8)", "make.buffer.rsrc.p8.p1", base, const("i16", 0), const("i64", _RECORDS), i32(flags)
-    )
+    base = e.advance(base, i32(-_start(size)), 1) if _start(size) else base
+    return e.amdgcn("ptr addrspace(8)", "make.buffer.rsrc.p8.p1", base, const("i16", 0), const("i64", size), i32(flags))
 
 
-def byte_offset(e: AmdEmitter, offset: Reg, itemsize: int, mask: Reg) -> Reg:
+def byte_offset(e: AmdEmitter, offset: Reg, itemsize: int, mask: Reg, size: int = _RECORDS) -> Reg:
     """A small constant is added last, so that accesses under one mask share a register."""
     offset = e.mul(offset, itemsize)
     small = offset.offset & _IMMEDIATE if offset.offset > 0 else 0
-    return e.add(e.select(mask, e.sub(offset, small), _OUT_OF_RANGE), small)
+    return e.add(e.select(mask, e.add(offset, _start(size) - small), i32(size)), small)
 
 
 def cache_bits(e: AmdEmitter, op: Op) -> int:
@@ -60,9 +64,10 @@ def _load(e: AmdEmitter, op: Op, base: Tile, offsets: Tile, _: Tile, masks: Tile
     starts = _starts(e, op, len(offsets), dtype.itemsize)
     bits, policy = 8 * dtype.itemsize * starts.step, cache_bits(e, op) | _VOLATILE * (op.attrs["cache"] == "cv")
     type = vector_type(max(bits // 32, 1), f"i{min(bits, 32)}")
+    size = _CENTRED_RECORDS if amd.CENTRED.get(op) else _RECORDS
     for i in starts:
         mask = masks[i] if masks else TRUE
-        where = resource(e, base[0]), byte_offset(e, offsets[i], dtype.itemsize, mask), i32(0)
+        where = resource(e, base[0], size), byte_offset(e, offsets[i], dtype.itemsize, mask, size), i32(0)
         words = e.elements(e.perform(f"raw.ptr.buffer.load.{mangled(type)}", *where, i32(policy), type=type))
         if others and any(other.const != 0 for other in others[i : i + starts.step]):
             words = [e.select(mask, *pair) for pair in zip(words, e.pack(others[i : i + starts.step]))]

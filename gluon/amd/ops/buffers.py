@@ -12,6 +12,7 @@ from gluon.ir.tags import Tag
 from gluon.ir.types import TOKEN, SharedType, TensorType, Type, like
 
 RELAXED = Tag[bool]("ttg.amdg.syncedViaAsyncWait", bool)  # a load from LDS that no copy in flight can reach
+CENTRED = Tag[bool]("glx.centred", bool)  # the offsets of this buffer load may be negative
 _POLICY = "[[cacheModifier = $cache]] [[stride = $stride]] attr-dict"
 
 

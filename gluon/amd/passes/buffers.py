@@ -3,6 +3,9 @@
 A buffer's offsets are unsigned and reach 2 GiB. So the array must lie within 2 GiB, the offsets must not be negative,
 and either the base cannot be below the argument, or the offsets are too small to reach far from it.
 An offset that has overflowed is outside the buffer, where the emulator reports it.
+
+Where the compiler makes the schedule, a masked load with offsets of unknown sign takes a buffer of 4 GiB that is centred
+on the argument. That costs an addition for each instruction, which is less than a branch.
 """
 
 from __future__ import annotations
@@ -13,9 +16,9 @@ from functools import partial, reduce
 from gluon.amd import ops as amd
 from gluon.amd.plans.widths import WIDTH, width_of
 from gluon.amd.targets import AmdTarget
-from gluon.core.dtypes import DType, int32
+from gluon.core.dtypes import DType, int32, int64
 from gluon.ir import ops
-from gluon.ir.backend import Site
+from gluon.ir.backend import Options, Site
 from gluon.ir.builder import Builder
 from gluon.ir.declare import Trait
 from gluon.ir.nodes import Block, Module, Op, Value
@@ -25,6 +28,7 @@ from gluon.ir.rewrite import Rewriter, handed, set_handed
 from gluon.ir.tags import POINTER_RANGE
 from gluon.ir.types import TensorType, element, like
 from gluon.ir.verify import function_site
+from gluon.layouts import gf2
 from gluon.passes.analysis.axis import Axes, AxisInfo
 from gluon.passes.cleanup.dead_code import sweep_dead
 
@@ -36,14 +40,17 @@ _DEEPEST = 12  # of the expressions that are searched for a bound
 class _Split:
     """Pointers into one argument's array, as `base + offsets`."""
 
+    argument: Value
     base: Value
     offsets: Value | None = None
     is_ahead: bool = True  # the base is not below the argument
     bound: int = 0  # of the offsets
+    is_signed: bool = False  # the offsets may be negative
+    is_near: bool = True  # no step of 64 bits and unknown sign has been taken, which might lead to another array
 
     @property
     def is_in_reach(self) -> bool:
-        return self.is_ahead or self.bound * self.base.type.element_ty.itemsize < _REACH
+        return not self.is_signed and (self.is_ahead or self.bound * self.base.type.element_ty.itemsize < _REACH)
 
 
 def _bound(value: Value, depth: int = _DEEPEST) -> int:
@@ -68,9 +75,9 @@ def _is_uniform(value: Value) -> bool:
 
 
 class _Splitter(Rewriter):
-    def __init__(self, target: AmdTarget, site: Site, axis: dict[Value, AxisInfo], splits: dict[Value, _Split]) -> None:
+    def __init__(self, site: Site, axis: dict[Value, AxisInfo], splits: dict[Value, _Split], centres: bool) -> None:
         super().__init__()
-        self.target, self.axis, self.splits = target, axis, splits
+        self.target, self.axis, self.splits, self.centres = site.target, axis, splits, centres
         self.b = Builder(Block(), site)
 
     def run(self, block: Block) -> None:
@@ -97,6 +104,9 @@ class _Splitter(Rewriter):
             found = replace(split, offsets=offsets)
         elif op.kind in (ops.load, ops.store) and split.offsets and split.is_in_reach:
             self._access(op, split)
+        elif op.kind is ops.load and op["mask"] and split.offsets and split.is_near and self.centres:
+            self._access(op, self._from_argument(split))
+            amd.CENTRED[op] = True
         if found:
             self.splits[op.result] = found
 
@@ -104,8 +114,11 @@ class _Splitter(Rewriter):
         if element(step.type).primitive_bitwidth < 32:
             return None
         b, uniform, rest = self.b, *self._terms(step)
-        if rest and not self.axis[rest].natural:
+        is_signed = bool(rest) and not self.axis[rest].natural
+        if is_signed and not self.centres:
             return None
+        is_near = split.is_near and self._is_short(step)
+        split = replace(split, is_signed=split.is_signed or is_signed, is_near=is_near)
         if uniform:  # they are added at their own width, at which the sum may wrap
             total = reduce(partial(b, ops.addi), map(self._scalar, uniform))
             is_ahead = split.is_ahead and len(uniform) == 1 and self.axis[uniform[0]].natural
@@ -115,6 +128,20 @@ class _Splitter(Rewriter):
             offsets = b(ops.addi, split.offsets, narrow) if split.offsets else narrow
             split = replace(split, offsets=offsets, bound=split.bound + _bound(rest))
         return split
+
+    def _is_short(self, step: Value) -> bool:
+        return element(step.type).primitive_bitwidth == 32 or self.axis[step].natural
+
+    def _from_argument(self, split: _Split) -> _Split:
+        """The sum wraps, but an element of the array is less than 2 GiB away."""
+        b, offsets = self.b, split.offsets
+        assert offsets is not None
+        if split.base is not split.argument:
+            here, start = (b(ops.ptr_to_int, pointer, to=int64) for pointer in (split.base, split.argument))
+            shift = b.constant(gf2.log2(split.base.type.element_ty.itemsize), int32)
+            distance = b(ops.shrsi, b(ops.trunci, b(ops.subi, here, start), to=int32), shift)
+            offsets = b(ops.addi, offsets, b(ops.splat, distance, result=offsets.type))
+        return replace(split, base=split.argument, offsets=offsets)
 
     def _terms(self, step: Value) -> tuple[list[Value], Value | None]:
         """The terms that go into the base, and the rest."""
@@ -141,6 +168,7 @@ class _Splitter(Rewriter):
         for init, arg, end, result in zip(handed(loop), body.args[1:], handed(body.terminator), list(loop.results)):
             if (split := self.splits.get(init)) and (steps := _steps(arg, end)) is not None:
                 is_ahead = split.is_ahead and all(self.axis[step].natural for step in steps)
+                split = replace(split, is_near=split.is_near and all(map(self._is_short, steps)))
                 body.args.append(Value(split.base.type))
                 loop.results.append(Value(split.base.type, loop))
                 self.splits[arg] = replace(split, base=body.args[-1], is_ahead=is_ahead)
@@ -175,10 +203,9 @@ def _steps(start: Value, end: Value) -> list[Value] | None:
     return steps
 
 
-def use_buffers(module: Module, target: AmdTarget) -> None:
+def use_buffers(module: Module, target: AmdTarget, options: Options) -> None:
     function = module.entry
-    if splits := {arg: _Split(arg) for arg, tags in function.arg_tags.items() if POINTER_RANGE.name in tags}:
-        _Splitter(target, function_site(module, function, target), Axes(function).run(function), splits).run(
-            function.body
-        )
+    if splits := {arg: _Split(arg, arg) for arg, tags in function.arg_tags.items() if POINTER_RANGE.name in tags}:
+        site, axis = function_site(module, function, target), Axes(function).run(function)
+        _Splitter(site, axis, splits, options.schedules).run(function.body)
         sweep_dead(function.body)

@@ -56,7 +56,8 @@ class BufferAccess:
         room = limits - offsets
         inside = room >= self.size
         everyone = np.count_nonzero(inside) == len(inside)
-        if not everyone and np.count_nonzero(negative := (offsets >= _NEGATIVE) & (limits >= _UNBOUNDED)):
+        is_signed = (limits >= _UNBOUNDED) & (limits < _NEGATIVE)  # a larger resource means its offsets to be unsigned
+        if not everyone and np.count_nonzero(negative := (offsets >= _NEGATIVE) & is_signed):
             headline = f"a buffer instruction has the negative offset {offsets[negative][0] - (1 << 32)}, in bytes"
             raise cohort.fault_here("out-of-bounds", headline, self.verb, advice="Check the mask and the offsets.")
         # The hardware checks each dword by itself, and takes wide accesses at any element.
