@@ -25,6 +25,6 @@ def porting():
         )
         return pairs[-1][1]()
 
-    # Under other settings, a kernel that has been launched before is compiled again.
-    with mock.patch.object(gluon.JITFunction, "job", start), gluon.settings.using(cache_dir=None):
+    # A new hook makes these settings unlike any others, so a kernel that has been launched before is compiled again.
+    with mock.patch.object(gluon.JITFunction, "job", start), gluon.settings.using(hooks=[lambda *stage: None]):
         yield pairs
