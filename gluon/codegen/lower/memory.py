@@ -15,8 +15,7 @@ from gluon.ir.tags import UNUSED
 from gluon.ir.types import TensorType, Type, element
 from gluon.layouts import gf2
 from gluon.layouts.access import VECTOR_BYTES
-
-_MOST_ELEMENTS_TRIED = 64  # of a thread; beyond that, code for two widths costs more than it saves
+from gluon.passes.analysis.vectors import MOST_ELEMENTS_TRIED, equal_bits
 
 
 def access_width(e: Emitter, pointer: Value, mask: Value | None, most: int) -> int:
@@ -54,7 +53,7 @@ def _in_vectors(e: Emitter, op: Op, pointers: Tile, masks: Tile, access: Callabl
     """
     itemsize, count = element(op["ptr"].type).element_ty.itemsize, len(pointers)  # type: ignore[attr-defined]
     sure = hoped = access_width(e, op["ptr"], op["mask"], VECTOR_BYTES // itemsize)
-    if e.tries_vectors and count <= _MOST_ELEMENTS_TRIED and not op.attrs.get("volatile"):
+    if e.tries_vectors and count <= MOST_ELEMENTS_TRIED and not op.attrs.get("volatile"):
         hoped = min(e.plan.hoped_width(op["ptr"], op["mask"]), VECTOR_BYTES // itemsize, count & -count)
     # The branch keeps a load from overlapping the next one, which pairs of elements do not make up for.
     worth_it = hoped >= sure * (4 if op.kind is ops.load else 2)
@@ -84,11 +83,17 @@ def _add_pointer(e: Emitter, op: Op, pointers: Tile, offsets: Tile) -> Tile:
 def _load(e: Emitter, op: Op, pointers: Tile, masks: Tile | None, others: Tile | None) -> Tile:
     dtype, masks = element(op.result.type), masks or [TRUE] * len(pointers)
     others = others or [const(f"i{8 * dtype.itemsize}", 0)] * len(pointers)
+    places, type = [0], op.result.type
+    if isinstance(type, TensorType):  # equal for the registers whose addresses and masks are known to be equal
+        same = equal_bits(type.shape, e.plan.axis[op.result])
+        places = [index & ~same for index in type.layout.registers(type.shape)]
 
     def load(width: int) -> Tile:
-        words = []
+        words, loaded = [], {}
         for i in range(0, len(pointers), width):
-            words += e.load_global(op, pointers[i], masks[i], e.pack(others[i : i + width]))
+            if places[i] not in loaded:
+                loaded[places[i]] = e.load_global(op, pointers[i], masks[i], e.pack(others[i : i + width]))
+            words += loaded[places[i]]
         return words
 
     return e.unpack(_in_vectors(e, op, pointers, masks, load), llvm_type(dtype))

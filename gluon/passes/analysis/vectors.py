@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gluon.ir import ops
 from gluon.ir.nodes import Value
@@ -11,6 +11,7 @@ from gluon.layouts import gf2
 from gluon.layouts.linear import dim_shift
 from gluon.passes.analysis.axis import ANY, AxisInfo, aligned_run
 
+MOST_ELEMENTS_TRIED = 64  # of a thread; beyond that, code for two widths costs more than it saves
 Facts = Mapping[Value, AxisInfo]
 
 
@@ -37,28 +38,33 @@ def vector_width(ptr: Value, mask: Value | None, facts: Facts) -> int:
     return min(run, aligned_run(ptr.type, facts[ptr], dim), facts[mask].constancy[dim] if mask else ANY)
 
 
+def equal_bits(shape: Sequence[int], info: AxisInfo) -> int:
+    """The bits of a flat index on which the value does not depend."""
+    return gf2.union(run - 1 << dim_shift(shape, dim) for dim, run in enumerate(info.constancy))
+
+
 def hoped_width(ptr: Value, mask: Value | None, facts: Facts) -> int:
     dim, run = _register_run(ptr.type)
-    return min(run, facts[ptr].contiguity[dim], _flips_once(mask, dim, facts, False) if mask else ANY)
+    return min(run, facts[ptr].contiguity[dim], flips_once(mask, dim, facts, False) if mask else ANY)
 
 
 def monotonic_width(ptr: Value, mask: Value, facts: Facts) -> int:
-    return _flips_once(mask, _register_run(ptr.type)[0], facts, True)
+    return flips_once(mask, _register_run(ptr.type)[0], facts, True)
 
 
-def _flips_once(mask: Value, dim: int, facts: Facts, surely: bool) -> int:
+def flips_once(mask: Value, dim: int, facts: Facts, surely: bool) -> int:
     """The length of the runs in which the mask changes at most once: `surely`, or unless an index wraps in them."""
     op, run = mask.op, 1
     if op is None:
         pass
     elif op.kind in (ops.broadcast, ops.convert_layout):
-        run = _flips_once(op.operands[0], dim, facts, surely)
+        run = flips_once(op.operands[0], dim, facts, surely)
     elif op.kind is ops.expand_dims and op.attrs["axis"] != dim:
-        run = _flips_once(op.operands[0], dim - (op.attrs["axis"] < dim), facts, surely)
+        run = flips_once(op.operands[0], dim - (op.attrs["axis"] < dim), facts, surely)
     elif op.kind in (ops.andi, ops.cmpi):
         varying, steady = sorted(op.operands, key=lambda value: facts[value].constancy[dim])
         if op.kind is ops.andi:
-            run = _flips_once(varying, dim, facts, surely)
+            run = flips_once(varying, dim, facts, surely)
         elif op.attrs["predicate"][0] == "s":  # unsigned indices often wrap on purpose
             run = aligned_run(varying.type, facts[varying], dim) if surely else facts[varying].contiguity[dim]
         run = min(run, facts[steady].constancy[dim])
