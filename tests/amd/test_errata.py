@@ -106,15 +106,16 @@ def test_a_barrier_waits_for_the_last_iteration(target):
         assert struct.pack("<I", 0xBBFD0000 if target == "gfx1030" else 0xBC7C0000) in compiled.asm["hsaco"]
 
 
-def test_a_buffer_reaches_the_last_byte_of_2_gib():
+@pytest.mark.parametrize("short", [1, 2048])
+def test_an_access_reaches_the_last_byte_of_2_gib(short):
     @gluon.jit
-    def increment(x):
-        at = x + (line() + ((1 << 31) - 257))
+    def increment(x, SIZE: gl.constexpr):
+        at = x + (line() + (SIZE - 256))
         gl.store(at, gl.load(at) + 1)
 
-    x = np.zeros((1 << 31) - 1, "int8")
+    x = np.zeros((1 << 31) - short, "int8")
     with gluon.device("emu:gfx942"), emulator.settings(checks=False):
-        assert "buffer_load" in increment[(1,)](x).asm["amdgcn"]
+        assert ("buffer_load" in increment[(1,)](x, len(x)).asm["amdgcn"]) == (short == 2048)
     assert (x[-256:] == 1).all() and x[-257] == 0
 
 
