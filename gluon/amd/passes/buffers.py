@@ -4,7 +4,7 @@ A buffer's offsets are unsigned and reach 2 GiB. So the array must lie within 2 
 and either the base cannot be below the argument, or the offsets are too small to reach far from it.
 An offset that has overflowed is outside the buffer, where the emulator reports it.
 
-Where the compiler makes the schedule, a masked load with offsets of unknown sign takes a buffer of 4 GiB that is centred
+Where the compiler makes the schedule, a masked load with offsets of unknown sign takes a buffer of 4 GiB, centred
 on the argument. That costs an addition for each instruction, which is less than a branch.
 """
 
