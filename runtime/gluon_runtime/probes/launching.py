@@ -7,17 +7,15 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
-
-from gluon_runtime.arrays import HOST, array_info
+from gluon_runtime.arrays import HOST, ArrayView
 from gluon_runtime.descriptor import DescriptorView
 from gluon_runtime.devices import Device
 from gluon_runtime.errors import KernelFault, LaunchError
 from gluon_runtime.gpu import Gpu
 from gluon_runtime.operands import Grid, Operand, arrays_in
 from gluon_runtime.probes import faults, formats, recording
+from gluon_runtime.probes.memory import Memory
 from gluon_runtime.program import Param, Program
 
 Run = Callable[[Grid, Sequence[Operand], int | None], None]
@@ -46,42 +44,6 @@ def time_limit() -> float:
     raise LaunchError(f"GLUON_SANITIZE_TIMEOUT must be seconds, above 0 and up to {_LONGEST_TIMEOUT:g}, not {text!r}")
 
 
-class _Memory:
-    """Bytes that a kernel writes and the host reads."""
-
-    def __init__(self, gpu: Gpu | None, size: int) -> None:
-        self.gpu, self.size = gpu, size
-        self.array: Any = gpu.empty(size, "u8") if gpu else np.zeros(size, np.uint8)
-        self.view = array_info(self.array)
-
-    def clear(self, size: int, stream: int) -> None:
-        if self.gpu:
-            self.gpu.call("MemsetD8Async", self.array.address, 0, size, stream)
-        else:
-            self.array[:size] = 0
-
-    def read(self, start: int, size: int, stream: int = 0) -> bytes:
-        """After the work on `stream`."""
-        if not self.gpu:
-            return self.array[start : start + size].tobytes()
-        result = np.empty(size, np.uint8)
-        self.gpu.copy(result.ctypes.data, self.array.address + start, size, stream)
-        self.gpu.wait_for(stream)
-        return result.tobytes()
-
-    def reader_after(self, stream: int) -> recording.Reader:
-        """The stream may be gone by the time of reading, so an event stands for its present work."""
-        if not self.gpu:
-            return self.read
-        (ended := self.gpu.event()).record(stream)
-
-        def read(start: int, size: int) -> bytes:
-            ended.synchronize()
-            return self.read(start, size)
-
-        return read
-
-
 class Instrumented:
     """An `Executable` around `run`, which launches `with_all_parameters(program)`."""
 
@@ -89,7 +51,7 @@ class Instrumented:
         assert program.probes
         self.device, self.program, self.probes, self._run = device, program, program.probes, run
         self.gpu = device if isinstance(device, Gpu) else None
-        self._spare: dict[str, _Memory] = {}  # freeing the report would wait for the whole GPU at each launch
+        self._spare: dict[str, Memory] = {}  # freeing the report would wait for the whole GPU at each launch
 
     def launcher(self, passed: tuple[bool, ...]) -> None:
         """Raw addresses do not tell where their arrays end."""
@@ -101,7 +63,8 @@ class Instrumented:
         is_captured = bool(self.gpu and self.gpu.is_capturing(queue))
         values: dict[str, Operand] = {}
         with self._timeline(grid, values, queue, is_captured), self._checks(grid, operands, values, queue, is_captured):
-            self._run(grid, [*operands, *(values[name] for name in self.probes.params)], queue if self.gpu else stream)
+            own = [values.get(name, 0) for name in self.probes.params]  # A null pointer has no bytes.
+            self._run(grid, [*operands, *own], queue if self.gpu else stream)
 
     def _stream(self, operands: Sequence[Operand], given: int | None) -> int:
         """The one that the launch would take by itself. The streams of the other arrays are ordered around it."""
@@ -130,7 +93,7 @@ class Instrumented:
         values |= {formats.LIMIT: int(limit * 1e9) // formats.TICK, formats.GRACE: int(_GRACE * 1e9) // formats.TICK}
         size = formats.WORDS_AT + self.probes.cta_bytes * math.prod(grid) * self.program.metadata.num_ctas
         spare = self._spare.pop(formats.REPORT, None)  # so that no two threads share it
-        report = spare if spare and spare.size >= size else _Memory(self.gpu, size)
+        report = spare if spare and spare.size >= size else Memory(self.gpu, size)
         report.clear(size, stream)
         values[formats.REPORT] = report.view
 
@@ -150,30 +113,35 @@ class Instrumented:
 
     @contextmanager
     def _timeline(self, grid: Grid, values: dict[str, Operand], stream: int, is_captured: bool) -> Iterator[None]:
-        values |= {formats.TIMELINE: None, formats.CAPACITY: 0, formats.STEP: 1, formats.CLUSTERS: 0}
+        values |= {formats.TIMELINE: None, formats.STEP: 1}
         is_timed = formats.TIMELINE in self.probes.params
         record = recording.start(self.device, self.program, grid, is_captured) if is_timed else None
         if record is None:
             yield
             return
-        (memory := _Memory(self.gpu, record.size)).clear(record.header_bytes, stream)
+        (memory := Memory(self.gpu, record.size, pooled=True)).clear(record.header_bytes, stream)
         values |= {formats.TIMELINE: memory.view, formats.CAPACITY: record.capacity}
         values |= {formats.STEP: record.step, formats.CLUSTERS: record.clusters}
         yield
-        record.submit(memory.reader_after(stream))
+        record.submit(memory.read)
 
 
 def _bounds(operands: Sequence[Operand]) -> dict[str, Operand]:
     """They count from each argument's address, so they also hold for a copy of a host array on the GPU."""
     values: dict[str, Operand] = {}
     for index, operand in enumerate(operands):
-        view = next(arrays_in([operand]), None)
-        storage = view.storage() if view else range(0)
-        if view and getattr(view.owner, "has_unknown_extent", False):
-            storage = range((1 << 63) - 1)
-        values[f"{formats.BEFORE}{index}"] = view.address - storage.start if view else 0
+        view = operand.base if isinstance(operand, DescriptorView) else operand
+        if not isinstance(view, ArrayView):
+            continue
+        storage = range((1 << 63) - 1) if getattr(view.owner, "has_unknown_extent", False) else view.storage()
+        before = values[f"{formats.BEFORE}{index}"] = view.address - storage.start
         values[f"{formats.SIZE}{index}"] = len(storage)
-        if view and isinstance(operand, DescriptorView):
-            span = replace(view, shape=operand.geometry.shape, strides=operand.geometry.strides).span()
-            values[f"{formats.OVERHANGS}{index}"] = int(span.start < storage.start or span.stop > storage.stop)
+        if isinstance(operand, DescriptorView):
+            reach = _reach(operand.geometry.shape, operand.geometry.strides) * view.itemsize
+            values[f"{formats.OVERHANGS}{index}"] = int(before + reach > len(storage))
     return values
+
+
+def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a descriptor's first to the end of its last. Its strides are never negative."""
+    return 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides))

@@ -94,6 +94,7 @@ class Recording:
     def launch(self) -> Launch:
         assert self._result
         if not isinstance(self._result, Launch):
+            self.device.synchronize()  # The launch's own stream may be gone by now.
             self._result = self._collect(self._result)  # which drops the reader, and so frees its memory
         return self._result
 

@@ -6,7 +6,6 @@ The usual replays hand raw addresses to the driver. These keep whole operands, w
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from gluon_runtime.arrays import ArrayView
@@ -36,4 +35,6 @@ def _moved(operand: Operand, array: Any, address: int) -> Any:
     if isinstance(operand, DescriptorView):
         geometry = operand.geometry._replace(address=address)
         return operand._replace(base=_moved(operand.base, array, address), geometry=geometry)
-    return replace(operand, address=address, owner=array) if isinstance(operand, ArrayView) else operand
+    if isinstance(operand, ArrayView):
+        return ArrayView(address, operand.dtype, operand.shape, operand.strides, operand.place, operand.library, array)
+    return operand

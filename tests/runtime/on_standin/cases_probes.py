@@ -91,7 +91,7 @@ def test_a_crash_leaves_a_note_in_place_of_the_timelines_that_were_not_read(driv
     play(driver, mark.warmup(out)._with_timeline(), lambda given: None)
     with gluon.profile() as profile:
         mark[(1,)](out)
-    driver.failures.update(dict.fromkeys(["cuEventSynchronize", "hipEventSynchronize"], 700))
+    driver.failures.update(dict.fromkeys(["cuCtxSynchronize", "hipDeviceSynchronize"], 700))
     assert "1 launch of mark not recorded: a kernel crashed" in str(profile) and not profile.launches
 
 
