@@ -106,8 +106,8 @@ def _summary(waits: Sequence[Row]) -> str:
     for row in waits:
         shares[" and ".join(row.waits_for) or row.name] += row.share
     ranked = sorted(shares.items(), key=lambda pair: -pair[1])[:3]
-    causes = "; ".join(f"{share:.0%} for {whom}" for whom, share in ranked)
-    return f"waits {sum(shares.values()):.0%} of the time: {causes}" if waits else "never waits"
+    causes = "; ".join(f"{share:.0%} for {whom}" for whom, share in ranked if share >= 0.005)
+    return f"waits {sum(shares.values()):.0%} of the time{causes and ': '}{causes}" if waits else "never waits"
 
 
 def _cells(row: Row) -> tuple[str, ...]:
