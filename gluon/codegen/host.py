@@ -24,6 +24,7 @@ from gluon_runtime.native import Code
 
 TRIPLE = "x86_64-unknown-linux-gnu"
 
+_ATTRIBUTES = 'nounwind "no-builtins" "no-jump-tables"="true"'  # either would need a linker
 _OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "sdiv", ast.Mod: "srem"},
     **{ast.BitAnd: "and", ast.BitOr: "or", ast.LShift: "shl", ast.RShift: "ashr"},
@@ -48,9 +49,8 @@ class _Function:
         for name in names:
             self.store(f"%{name}", self.variable(name))
         self.block(node.body)
-        # The time goes to the functions that this code calls, so it is compiled quickly rather than well.
         head = f"define {'' if is_entry else 'internal'} i64 @{node.name}({', '.join(f'i64 %{x}' for x in names)})"
-        self.text = "\n".join([f"{head} nounwind noinline optnone {{", *self.slots, *self.lines, "unreachable }"])
+        self.text = "\n".join([f"{head} {_ATTRIBUTES} {{", *self.slots, *self.lines, "unreachable }"])
 
     def emit(self, instruction: str) -> str:
         self.lines.append(f"%v.{len(self.lines)} = {instruction}")
@@ -212,7 +212,7 @@ def compile_module(source: str, scope: dict[str, Any]) -> Code | None:
     nodes = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
     entry, imports = nodes[0].name, list[str]()
     text = "\n".join(_Function(node, scope, imports, node.name == entry).text for node in nodes)
-    job = toolchain.Job(text, entry, TRIPLE, "x86-64", optimize=False, emit=("object",))
+    job = toolchain.Job(text, entry, TRIPLE, "x86-64", emit=("object",))
     sections = elf.read_sections(toolchain.run(job).object)
     code, table = elf.named(sections, ".text"), elf.named(sections, ".symtab")
     if not code or not table or elf.named(sections, ".rela.text"):

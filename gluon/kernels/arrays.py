@@ -16,7 +16,7 @@ from gluon_runtime.elements import ITEMSIZE, element_type, library_name
 ALIGNMENT = 16  # bytes: what TMA and the widest loads need
 WORKSPACE_LIMIT = 256 << 20  # bytes
 
-_dtype_name = cache(element_type)
+dtype_name = cache(element_type)
 
 
 class Array(NamedTuple):
@@ -45,7 +45,7 @@ def describe(array: Any, name: str = "an argument") -> Array:
     if library is None:
         raise TypeError(f"{name} must be an array of NumPy, torch, CuPy or JAX, not {type(array).__name__}")
     if is_fake(array):
-        return Array(array.shape, array.stride(), _dtype_name(array.dtype), True)
+        return Array(array.shape, array.stride(), dtype_name(array.dtype), True)
     address, dtype, shape, strides = library.glance(array)
     return Array((*shape,), strides, dtype, not address % ALIGNMENT)
 

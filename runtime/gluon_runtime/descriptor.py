@@ -126,14 +126,19 @@ class TensorDescriptor:
         self = object.__new__(cls)  # the constructor would read the array again
         self.base, self.shape, self.strides = tensor, [*shape], [*strides]
         self.block_shape, self.layout, self.padding = block_shape, layout, padding
+        try:  # the key of `_check_once`, without its copies
+            if (cls, type(layout), dtype, padding, address % cls.alignment, shape, strides, *block_shape) in _passed:
+                return self
+        except TypeError:
+            pass
         self._check_once(address, dtype, shape, strides)
         return self
 
     def _check_once(self, address: int, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> None:
         """Descriptors are often made anew for each launch, so fields that have passed are remembered."""
         try:
-            lists = tuple(shape), tuple(strides), tuple(self.block_shape)
-            key = type(self), type(self.layout), dtype, self.padding, address % self.alignment, lists
+            kinds = type(self), type(self.layout), dtype, self.padding
+            key = *kinds, address % self.alignment, (*shape,), (*strides,), *self.block_shape
             if key in _passed:
                 return
         except TypeError:  # `view` words the error

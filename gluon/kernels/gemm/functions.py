@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from gluon.kernels.arrays import dtype_name
 from gluon.kernels.gemm import operators
 from gluon.kernels.gemm.int4 import Int4Weights
 from gluon.kernels.handles import handle_of
 from gluon.kernels.operators import is_watched, run_while_tracing
-from gluon_runtime.elements import element_type
 
 
 @run_while_tracing
 def _name_of(dtype: Any) -> str:
     try:
-        return element_type(dtype)
+        return dtype_name(dtype)
     except Exception:
         raise TypeError(f"out_dtype must be fp16, bf16 or fp32, not {dtype!r}") from None
 

@@ -20,9 +20,11 @@ c = stack = sizeof = int32 = fp32 = imports = None  # the compiler supplies thes
 
 # CPython's objects, as far as its own macros read them.
 TYPE, LENGTH, FLOAT_VALUE = object.__basicsize__ // 8 - 1, object.__basicsize__ // 8, object.__basicsize__ // 8
+LIST_ITEMS = LENGTH + 1
 ITEMS, CONTENTS = tuple.__basicsize__, bytes.__basicsize__ - 1
 
 MOST_KEY_WORDS, MOST_VALUES, MOST_OBJECTS, MOST_BYTES = 512, 256, 128, 12 << 10
+SLOTS, HASH_FACTOR = 2048, 0x2545F4914F6CDD1D
 
 # How an argument is read: all of it goes into the key, or only what a kernel is specialized on.
 EXACT, SPECIALIZED, GRID, STREAM = range(4)
@@ -31,27 +33,32 @@ EXACT, SPECIALIZED, GRID, STREAM = range(4)
 TUPLE, LIST, ARRAY, DESCRIPTOR, CONSTANT, COMPOUND, UNREADABLE = range(7)
 
 DIVISIBILITY = 16
-FP32 = -4  # in place of a move's size
 
 
 class Owner(NamedTuple):
     """The `self` of one callable."""
 
     imports: bytes  # the addresses of the C functions
-    kinds: dict[type, Kind]  # never loses an entry, so a type's address stands for it
-    kind_of: Any  # adds to `kinds`, and gives the entry
-    numbers: dict[int, tuple[int, Any]]  # the number that stands for a constant, by its id
-    number_of: Any
-    expected: type  # exceptions that only make a call give up
+    kinds: bytes  # slots with the address of a type's `Kind`
+    kind_of: Any  # gives that for an object. It keeps the bytes and the type alive for good
+    constants: bytes  # slots with the number that stands for a constant
+    number_of: Any  # gives that, and it is odd if the constant cannot change
     contexts: tuple[Any, ...]  # functions whose results belong to every key
     forms: dict[tuple[str, ...], dict[int, Form]]  # by the keywords and the count of other arguments
     no_keywords: tuple[()]
     fallback: Any
 
 
+class Slot(NamedTuple):
+    """An entry of a cache, in which an object's address decides its place."""
+
+    object: int
+    word: int
+
+
 class Form(NamedTuple):
     modes: bytes  # a word for each argument
-    recipes: dict[bytes, Recipe]
+    recipes: dict[int, Recipe] | None  # by the hash of the key. With None, a call only gives its key
 
 
 class Kind(NamedTuple):
@@ -59,11 +66,12 @@ class Kind(NamedTuple):
 
     code: int
     exchange: int = 0  # DLPack's function from an array to a `Tensor`, if there is one
-    glances: tuple[Any, ...] = ()  # by mode, functions from an array to its address and the integers of its key
-    fields: tuple[str, ...] = ()  # of a descriptor: its base, shape and strides, and then its constants
+    glances: Any = ()  # by mode, functions from an array to its address and the rest of its key
+    fields: Any = ()  # the names of a descriptor's base, shape and strides, and then those of its constants
 
 
 class Recipe(NamedTuple):
+    key: bytes  # ends with the count of values and the hash
     guards: tuple[Any, ...]  # functions that must give true
     names: tuple[str, ...]  # of the arguments after the grid, and
     defaults: dict[str, Any]  # the other entries of the dict that a grid function gets
@@ -74,19 +82,19 @@ class Recipe(NamedTuple):
     maps: bytes
     steps: bytes
     recover: Any  # (the step's number, the driver's status, the buffer) repeats a launch that failed, or raises
-    finish: Any  # from the arguments and the new arrays to the result
+    finish: Any  # from the arguments and the new arrays to the result, or a tuple with just the result
 
 
 class Move(NamedTuple):
-    """Copies a value into the buffer, if it lies from `least` to `most` and is a multiple of `unit`."""
+    """Copies a value into the buffer, if it lies from `least` to `most` and has none of the bits `zeros`."""
 
     source: int
     offset: int
-    size: int
+    mask: int  # of the bits that it takes there
     least: int
     most: int
-    unit: int
-    factor: int
+    zeros: int
+    factor: int  # or 0 to round a double to a float
 
 
 class Map(NamedTuple):
@@ -132,7 +140,7 @@ class Call(NamedTuple):
 
     owner: Owner
     key: int
-    key_length: int
+    key_end: int
     values: int
     value_count: int
     objects: int  # the arguments, and then the new arrays, which the call owns
@@ -149,28 +157,28 @@ def enter(self: int, arguments: int, count: int, keywords: int) -> int:
     imports = owner.imports + CONTENTS
     call: Call = stack(sizeof(Call))
     call.owner = owner
-    call.key = stack(8 * MOST_KEY_WORDS)
+    call.key = call.key_end = stack(8 * MOST_KEY_WORDS)
     call.values = stack(8 * MOST_VALUES)
     call.objects = stack(8 * MOST_OBJECTS)
-    call.key_length = call.value_count = call.argument_count = call.object_count = call.grid = call.stream = 0
+    call.value_count = call.argument_count = call.object_count = call.grid = call.stream = 0
     buffer = stack(MOST_BYTES)
     found = find(call, arguments, count, keywords or owner.no_keywords)
+    if found and found[TYPE] == c.PyBytes_Type:
+        return found
     recipe: Recipe = found + ITEMS
     is_ready = found and gather(call, recipe) and fill(call, recipe, buffer)
-    result = 0
-    if is_ready and submit(recipe, buffer):
-        result = c.PyObject_Vectorcall(recipe.finish, call.objects, call.object_count, 0)
+    result = is_ready and submit(recipe, buffer) and finish(call, recipe)
     for i in range(call.argument_count, call.object_count):
         c.Py_DecRef(call.objects[i])
     c.Py_DecRef(found)
-    if is_ready or (c.PyErr_Occurred() and not int32(c.PyErr_ExceptionMatches(owner.expected))):
+    if is_ready or (c.PyErr_Occurred() and not int32(c.PyErr_ExceptionMatches(c.PyExc_Exception[0]))):
         return result
     c.PyErr_Clear()
     return c.PyObject_Vectorcall(owner.fallback, arguments, count, keywords)
 
 
 def find(call: Call, arguments: int, count: int, keywords: int) -> int:
-    """A new reference to the call's recipe."""
+    """A new reference to the call's recipe, or to its key."""
     owner: Owner = call.owner
     by_count = c.PyDict_GetItemWithError(owner.forms, keywords)
     found = by_count and look_up(by_count, count)
@@ -180,11 +188,28 @@ def find(call: Call, arguments: int, count: int, keywords: int) -> int:
     call.argument_count = call.object_count = count + keywords[LENGTH]
     c.memcpy(call.objects, arguments, 8 * call.object_count)
     c.Py_IncRef(found)  # reading may run Python, and so other threads
-    key = read_call(call, form.modes + CONTENTS) and c.PyBytes_FromStringAndSize(call.key, 8 * call.key_length)
-    recipe = key and c.PyObject_GetItem(form.recipes, key)
-    c.Py_DecRef(key)
+    recipe = read_call(call, form.modes + CONTENTS) and recipe_for_key(call, form.recipes)
     c.Py_DecRef(found)
     return recipe
+
+
+def recipe_for_key(call: Call, recipes: int) -> int:
+    """Python's own hash of the key would take as long as reading it."""
+    hash = 0
+    for word in range(call.key, call.key_end, 8):
+        hash = (hash + (hash >> 29) + word[0]) * HASH_FACTOR
+    hash = hash >> 34 & (1 << 30) - 1
+    if not add_to_key(call, call.value_count) or not add_to_key(call, hash):
+        return 0
+    size = call.key_end - call.key
+    if recipes == c._Py_NoneStruct:
+        return c.PyBytes_FromStringAndSize(call.key, size)
+    found = look_up(recipes, hash)
+    recipe: Recipe = found + ITEMS
+    if not found or recipe.key[LENGTH] != size or int32(c.memcmp(recipe.key + CONTENTS, call.key, size)):
+        return 0
+    c.Py_IncRef(found)
+    return found
 
 
 def look_up(table: int, number: int) -> int:
@@ -202,10 +227,11 @@ def call_with(function: int, argument: int) -> int:
 
 
 def add_to_key(call: Call, word: int) -> int:
-    if call.key_length == MOST_KEY_WORDS:
+    end = call.key_end
+    if end == call.key + 8 * MOST_KEY_WORDS:
         return 0
-    call.key[call.key_length] = word
-    call.key_length += 1
+    end[0] = word
+    call.key_end = end + 8
     return 1
 
 
@@ -230,9 +256,13 @@ def read_call(call: Call, modes: int) -> int:
     for i in range(call.argument_count):
         if modes[i] == GRID:
             call.grid = call.objects[i]
+        elif modes[i] == STREAM:
+            call.stream = call.objects[i]
+            if not add_to_key(call, call.stream == c._Py_NoneStruct):
+                return 0
         elif not read(call, call.objects[i], modes[i]):
             return 0
-    return add_to_key(call, call.value_count)
+    return 1
 
 
 def read_and_release(call: Call, value: int, mode: int) -> int:
@@ -242,47 +272,67 @@ def read_and_release(call: Call, value: int, mode: int) -> int:
 
 
 def read(call: Call, value: int, mode: int) -> int:
-    """The commonest objects are known without a look-up."""
-    if mode == STREAM:
-        call.stream = value
-        return add_to_key(call, value == c._Py_NoneStruct)
-    if value[TYPE] == c.PyBool_Type and mode == SPECIALIZED:
-        return add_to_key(call, c.PyBool_Type) and add_value(call, value == c._Py_TrueStruct)
-    if value == c._Py_NoneStruct or value[TYPE] == c.PyBool_Type:
+    """In the key, an object starts with its type, or is a singleton or an odd number for a constant."""
+    type = value[TYPE]
+    if type == c.PyLong_Type:
+        return add_to_key(call, type) and read_integer(call, value, mode)
+    if type == c.PyBool_Type and mode == SPECIALIZED:
+        return add_to_key(call, type) and add_value(call, value == c._Py_TrueStruct)
+    if type == c.PyBool_Type or value == c._Py_NoneStruct:
         return add_to_key(call, value)
-    if not add_to_key(call, value[TYPE]):
+    if type == c.PyFloat_Type:
+        bits = value[FLOAT_VALUE]
+        return add_to_key(call, type) and (add_to_key(call, bits) if mode == EXACT else add_value(call, bits))
+    kind: Kind = kind_of(call, value)
+    if not kind:
         return 0
-    if value[TYPE] == c.PyLong_Type:
-        return read_integer(call, value, mode)
-    if value[TYPE] == c.PyFloat_Type:
-        return add_to_key(call, value[FLOAT_VALUE]) if mode == EXACT else add_value(call, value[FLOAT_VALUE])
-    if value[TYPE] == c.PyTuple_Type:
-        return read_items(call, value, mode)
-    return read_by_kind(call, value, mode)
+    if kind.code == CONSTANT or (kind.code == COMPOUND and mode == EXACT):
+        return read_constant(call, value)
+    if not add_to_key(call, type):
+        return 0
+    if kind.code == ARRAY:
+        return read_array(call, value, kind, mode) and (mode != EXACT or add_first_alias(call))
+    if kind.code == TUPLE or kind.code == LIST:
+        return read_items(call, value, mode, kind.code == LIST)
+    return kind.code == DESCRIPTOR and mode == SPECIALIZED and read_descriptor(call, value, kind.fields)
 
 
-def read_by_kind(call: Call, value: int, mode: int) -> int:
+def slot_for(table: int, value: int) -> int:
+    return table + CONTENTS + (value * HASH_FACTOR >> 40 & SLOTS - 1) * sizeof(Slot)
+
+
+def kind_of(call: Call, value: int) -> int:
     owner: Owner = call.owner
-    found = c.PyDict_GetItemWithError(owner.kinds, value[TYPE])
-    if not found and not c.PyErr_Occurred():
-        found = call_with(owner.kind_of, value)
-        c.Py_DecRef(found)  # the table holds it
+    slot: Slot = slot_for(owner.kinds, value[TYPE])
+    if slot.object == value[TYPE]:
+        return slot.word
+    found = call_with(owner.kind_of, value)
     if not found:
         return 0
-    kind: Kind = found + ITEMS
-    code = c.PyLong_AsLong(kind.code)
-    if code == ARRAY:
-        return read_array(call, value, kind, mode) and (mode != EXACT or add_first_alias(call))
-    if code == TUPLE:
-        return read_items(call, value, mode)
-    if code == LIST:
-        copy = c.PyList_AsTuple(value)
-        is_read = copy and read_items(call, copy, mode)
-        c.Py_DecRef(copy)
-        return is_read
-    if code == DESCRIPTOR:
-        return mode == SPECIALIZED and read_descriptor(call, value, kind.fields)
-    return (code == CONSTANT or (code == COMPOUND and mode == EXACT)) and read_constant(call, value)
+    slot.object = value[TYPE]
+    slot.word = kind = found + CONTENTS
+    c.Py_DecRef(found)
+    return kind
+
+
+def read_constant(call: Call, value: int) -> int:
+    """A slot owns its constant, so that the address stays taken."""
+    owner: Owner = call.owner
+    slot: Slot = slot_for(owner.constants, value)
+    if slot.object == value:
+        return add_to_key(call, slot.word)
+    found = call_with(owner.number_of, value)
+    if not found:
+        return 0
+    number = c.PyLong_AsLong(found)
+    c.Py_DecRef(found)
+    if number & 1:
+        evicted = slot.object
+        c.Py_IncRef(value)
+        slot.object = value
+        slot.word = number
+        c.Py_DecRef(evicted)
+    return add_to_key(call, number | 1)
 
 
 def read_integer(call: Call, value: int, mode: int) -> int:
@@ -291,35 +341,33 @@ def read_integer(call: Call, value: int, mode: int) -> int:
         return 0
     if mode == EXACT:
         return add_to_key(call, number)
-    traits = (number == 1) | (number % DIVISIBILITY == 0) << 1 | (number == int32(number)) << 2
+    traits = (number == 1) | (number & DIVISIBILITY - 1 == 0) << 1 | (number == int32(number)) << 2
     return add_value(call, number) and add_to_key(call, traits)
 
 
-def read_items(call: Call, items: int, mode: int) -> int:
-    for i in range(items[LENGTH]):
-        if not read(call, (items + ITEMS)[i], mode):
+def read_items(call: Call, items: int, mode: int, is_list: int) -> int:
+    """A list may change whenever Python runs."""
+    i = 0
+    while i < items[LENGTH]:
+        if is_list:
+            item = items[LIST_ITEMS][i]
+            c.Py_IncRef(item)
+            is_read = read_and_release(call, item, mode)
+        else:
+            is_read = read(call, (items + ITEMS)[i], mode)
+        if not is_read:
             return 0
-    return add_to_key(call, 0)  # in place of a type, which ends the tuple
-
-
-def read_constant(call: Call, value: int) -> int:
-    owner: Owner = call.owner
-    entry = look_up(owner.numbers, value)
-    if entry:
-        return add_to_key(call, c.PyLong_AsLong((entry + ITEMS)[0]))
-    number = call_with(owner.number_of, value)
-    is_read = number and add_to_key(call, c.PyLong_AsLong(number))
-    c.Py_DecRef(number)
-    return is_read
+        i += 1
+    return add_to_key(call, 0)  # in place of a type, which ends the sequence
 
 
 def read_array(call: Call, array: int, kind: Kind, mode: int) -> int:
     """Few arrays are unaligned or empty, and only Python can tell which of those are sound."""
     tensor: Tensor = stack(sizeof(Tensor))
-    exchange = c.PyLong_AsLong(kind.exchange)
+    exchange = kind.exchange
     if exchange and int32(exchange(array, tensor)):
         return 0
-    if not exchange or not tensor.data or not tensor.strides or (tensor.data + tensor.byte_offset) % DIVISIBILITY:
+    if not exchange or not tensor.data or not tensor.strides or tensor.data + tensor.byte_offset & DIVISIBILITY - 1:
         glance = call_with((kind.glances + ITEMS)[mode], array)
         is_read = glance and read(call, (glance + ITEMS)[1], EXACT) and add_integer(call, (glance + ITEMS)[0])
         c.Py_DecRef(glance)
@@ -355,14 +403,17 @@ def read_descriptor(call: Call, descriptor: int, fields: int) -> int:
 
 
 def add_integers(call: Call, sequence: int) -> int:
-    if sequence[TYPE] != c.PyList_Type and not int32(c.PyType_IsSubtype(sequence[TYPE], c.PyTuple_Type)):
+    """Only takes plain integers, so that no Python runs."""
+    if sequence[TYPE] == c.PyList_Type:
+        items = sequence[LIST_ITEMS]
+    elif sequence[TYPE] == c.PyTuple_Type or int32(c.PyType_IsSubtype(sequence[TYPE], c.PyTuple_Type)):
+        items = sequence + ITEMS
+    else:
         return 0
-    items = c.PySequence_Tuple(sequence)
-    is_added = items
-    for i in range(items and items[LENGTH]):
-        is_added = is_added and add_integer(call, (items + ITEMS)[i])
-    c.Py_DecRef(items)
-    return is_added
+    for i in range(sequence[LENGTH]):
+        if items[i][TYPE] != c.PyLong_Type or not add_integer(call, items[i]):
+            return 0
+    return 1
 
 
 def gather(call: Call, recipe: Recipe) -> int:
@@ -384,7 +435,7 @@ def gather(call: Call, recipe: Recipe) -> int:
             return 0
         call.objects[call.object_count] = array
         call.object_count += 1
-        call.key_length = 0  # only the address is of use
+        call.key_end = call.key  # only the address is of use
         is_added = read(call, array, SPECIALIZED)
     return is_added
 
@@ -416,14 +467,13 @@ def named_arguments(call: Call, recipe: Recipe) -> int:
 
 def fill(call: Call, recipe: Recipe, buffer: int) -> int:
     c.memcpy(buffer, recipe.template + CONTENTS, recipe.template[LENGTH])
-    out = stack(8)
     move: Move
     for move in range(recipe.moves + CONTENTS, recipe.moves + CONTENTS + recipe.moves[LENGTH], sizeof(Move)):
         value = call.values[move.source]
-        if value < move.least or value > move.most or (move.unit > 1 and value % move.unit):
+        if value < move.least or value > move.most or value & move.zeros:
             return 0
-        out[0] = fp32(value) if move.size == FP32 else value * move.factor
-        c.memcpy(buffer + move.offset, out, 4 if move.size == FP32 else move.size)
+        place = buffer + move.offset
+        place[0] = place[0] & ~move.mask | (value * move.factor if move.factor else fp32(value)) & move.mask
     for each in range(recipe.maps + CONTENTS, recipe.maps + CONTENTS + recipe.maps[LENGTH], sizeof(Map)):
         if not encode(each, buffer):
             return 0
@@ -465,6 +515,13 @@ def submit(recipe: Recipe, buffer: int) -> int:
         if status and not recover(recipe, number, status, buffer):
             return 0
     return 1
+
+
+def finish(call: Call, recipe: Recipe) -> int:
+    if recipe.finish[TYPE] != c.PyTuple_Type:
+        return c.PyObject_Vectorcall(recipe.finish, call.objects, call.object_count, 0)
+    c.Py_IncRef((recipe.finish + ITEMS)[0])
+    return (recipe.finish + ITEMS)[0]
 
 
 def recover(recipe: Recipe, number: int, status: int, buffer: int) -> int:

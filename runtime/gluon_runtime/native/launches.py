@@ -87,7 +87,7 @@ def teach(
             return False
         count, values = walk.count, [value for name in call.values for value in found[name]]
         launch = recipes.Launch(executable, [walk.take() for _ in range(3)], walk.take(), values)
-        recipe = recipes.write([launch], [is_current], _stream(call, walk.libraries.pop(), index), lambda *_: result)
+        recipe = recipes.write([launch], [is_current], _stream(call, walk.libraries.pop(), index), (result,))
     except Unsupported:
         return False
     modes = [launcher.GRID, *(_mode(call, name) for name in given)]

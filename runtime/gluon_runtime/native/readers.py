@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import numbers
+import struct
 import sys
 from typing import Any
 
@@ -15,18 +16,32 @@ from gluon_runtime.native.launcher import Kind
 from gluon_runtime.operands import SIMPLE_TYPES, freeze, is_its_own_key
 from gluon_runtime.tma import TiledDescriptor
 
-_MOST_CONSTANTS, _MOST_OBJECTS = 1 << 14, 512  # a program may make an equal constant anew for each launch
+_MOST_CONSTANTS = 1 << 14
 _FIELDS = ("base", "shape", "strides", "block_shape", "layout", "padding")
 _FIELDS_BY_MODES = {TensorDescriptor.modes: _FIELDS, TiledDescriptor.modes: (*_FIELDS, "round_f32_to_tf32")}
 
-kinds: dict[type, Kind] = {}
-numbers_by_id: dict[int, tuple[int, Any]] = {}  # an entry holds its constant, so that the id stays taken
+# The launcher alone writes these, under the interpreter's lock.
+kind_slots, constant_slots = (bytes(8 * len(launcher.Slot._fields) * launcher.SLOTS) for _ in range(2))
+
+_kinds: dict[type, tuple[Kind, bytes]] = {}
 _numbers: dict[Any, int] = {}
-_counter = itertools.count()
+_counter = itertools.count(0, 2)
 
 
 def kind_of(value: Any) -> Kind:
-    return kinds.get(type(value)) or kinds.setdefault(type(value), _classify(value))
+    return _entry_for(value)[0]
+
+
+def packed_kind_of(value: Any) -> bytes:
+    return _entry_for(value)[1]
+
+
+def _entry_for(value: Any) -> tuple[Kind, bytes]:
+    if type(value) not in _kinds:
+        kind = _classify(value)
+        packed = struct.pack("4Q", kind.code, kind.exchange, id(kind.glances), id(kind.fields))
+        _kinds.setdefault(type(value), (kind, packed))
+    return _kinds[type(value)]
 
 
 def _classify(value: Any) -> Kind:
@@ -84,10 +99,6 @@ def is_immutable(value: Any) -> bool:
 
 def number_of(constant: Any) -> int:
     """Equal constants have one number, and no number is given twice, so forgetting them only costs time."""
-    for table, most in (_numbers, _MOST_CONSTANTS), (numbers_by_id, _MOST_OBJECTS):
-        if len(table) >= most:
-            table.clear()
-    number = _numbers.setdefault(freeze(constant), next(_counter))
-    if is_immutable(constant):
-        numbers_by_id[id(constant)] = number, constant
-    return number
+    if len(_numbers) >= _MOST_CONSTANTS:
+        _numbers.clear()
+    return _numbers.setdefault(freeze(constant), next(_counter)) | is_immutable(constant)

@@ -53,14 +53,14 @@ def _words(rows: Iterable[Sequence[int]]) -> bytes:
 
 
 class _Field(NamedTuple):
-    """A number among a launch's bytes: a `Move` without its source."""
+    """A number among a launch's bytes."""
 
     offset: int
     size: int
     least: int = -_LARGEST - 1
     most: int = _LARGEST
     unit: int = 1
-    factor: int = 1
+    factor: int = 1  # as in `Move`
 
 
 def _descriptor_fields(param: Param, offsets: list[int]) -> Iterator[_Field]:
@@ -75,7 +75,7 @@ def _descriptor_fields(param: Param, offsets: list[int]) -> Iterator[_Field]:
 
 def _number_field(dtype: str, offset: int) -> _Field:
     if is_float(dtype):
-        return _Field(offset, launcher.FP32 if dtype == "fp32" else ITEMSIZE[dtype])
+        return _Field(offset, ITEMSIZE[dtype], factor=int(dtype != "fp32"))
     valid = integer_range(dtype)
     return _Field(offset, ITEMSIZE[dtype], valid.start, min(valid.stop - 1, _LARGEST))
 
@@ -135,11 +135,11 @@ class _Writer:
             numbers[position] = _float_bits(numbers[position], dtype)
         for number, (offset, size, least, most, unit, factor) in zip(numbers, blank.fields, strict=True):
             offset += start
-            if type(number) is Value:
-                self.moves.append((number.index, offset, size, least, most, unit, factor))
-            elif least <= number <= most:
-                size = abs(size)
-                self.template[offset : offset + size] = (int(number) * factor).to_bytes(
+            if type(number) is Value and not unit & unit - 1:
+                mask = (1 << 8 * size) - 1 if size < 8 else -1
+                self.moves.append((number.index, offset, mask, least, most, unit - 1, factor))
+            elif type(number) is not Value and least <= number <= most:
+                self.template[offset : offset + size] = (int(number) * (factor or 1)).to_bytes(
                     size, "little", signed=least < 0
                 )
             else:
@@ -175,7 +175,7 @@ def write(
     launches: Sequence[Launch],
     guards: Iterable[Callable[[], bool] | None],
     stream: Callable[..., int],
-    finish: Callable[..., Any],
+    finish: Callable[..., Any] | tuple[Any],
     allocators: Iterable[Callable[[], Any]] = (),
 ) -> Recipe:
     """Raises Unsupported if the native launcher cannot make one of the launches."""
@@ -186,4 +186,4 @@ def write(
         raise Unsupported
     tables = bytes(writer.template), _words(writer.moves), _words(writer.maps), _words(writer.steps)
     recover = partial(_recover, [launch.executable for launch in launches], writer.steps)
-    return Recipe((*filter(None, guards),), (), {}, stream, (*allocators,), *tables, recover, finish)
+    return Recipe(b"", (*filter(None, guards),), (), {}, stream, (*allocators,), *tables, recover, finish)

@@ -29,7 +29,7 @@ class Loaded(NamedTuple):
 
 
 def _is_known_interpreter() -> bool:
-    """The launcher relies on the global lock, and reads tuples, bytes and floats as CPython's macros do."""
+    """The launcher relies on the global lock, and reads tuples, lists, bytes and floats as CPython's macros do."""
     if (sys.implementation.name, sys.platform, platform.machine(), sys.maxsize) != (
         "cpython",
         "linux",
@@ -37,15 +37,19 @@ def _is_known_interpreter() -> bool:
         2**63 - 1,
     ):
         return False
-    sample = b"12345678", 1.5
-    found = (
-        ctypes.c_size_t.from_address(id(sample) + 8 * launcher.TYPE).value,
-        ctypes.c_size_t.from_address(id(sample) + 8 * launcher.LENGTH).value,
-        ctypes.c_size_t.from_address(id(sample) + launcher.ITEMS).value,
-        ctypes.string_at(id(sample[0]) + launcher.CONTENTS, 8),
-        ctypes.c_double.from_address(id(sample[1]) + 8 * launcher.FLOAT_VALUE).value,
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return False
+
+    def word(address: int, index: int = 0) -> int:
+        return ctypes.c_size_t.from_address(address + 8 * index).value
+
+    text, zero = b"\7" + bytes(7), 0.0
+    pair, listed = (text, zero), [text]
+    header = word(id(pair), launcher.TYPE), word(id(pair), launcher.LENGTH), word(id(pair) + launcher.ITEMS)
+    contents = word(id(text) + launcher.CONTENTS), word(id(zero), launcher.FLOAT_VALUE)
+    return (*header, *contents) == (id(tuple), 2, id(text), 7, 0) and word(word(id(listed), launcher.LIST_ITEMS)) == id(
+        text
     )
-    return found == (id(tuple), 2, id(sample[0]), *sample) and not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 def _map(code: native.Code) -> int | None:
@@ -74,16 +78,6 @@ def load() -> Loaded | None:
     return Loaded(imports.tobytes(), lambda owner: new_function(method, owner, None))
 
 
-class _Spy:
-    """Takes the place of a table of recipes, to learn the key that the launcher looks up."""
-
-    key: bytes | None = None
-
-    def __getitem__(self, key: bytes) -> Recipe:
-        self.key = key
-        raise KeyError
-
-
 class Shortcut:
     """`entry(*args, **kwargs)` follows a recipe if it has been taught one for such a call, and else calls `fallback`.
 
@@ -91,15 +85,13 @@ class Shortcut:
     """
 
     def __init__(self, loaded: Loaded, fallback: Callable[..., Any], contexts: Sequence[Callable[[], Any]]) -> None:
-        tables = readers.kinds, readers.kind_of, readers.numbers_by_id, readers.number_of
-        self._owner, self._make = Owner(loaded.imports, *tables, Exception, (*contexts,), {}, (), fallback), loaded.make
+        tables = readers.kind_slots, readers.packed_kind_of, readers.constant_slots, readers.number_of
+        self._owner, self._make = Owner(loaded.imports, *tables, (*contexts,), {}, (), fallback), loaded.make
         self.entry = self._make(self._owner)
 
     def _key(self, args: Sequence[Any], kwargs: dict[str, Any], modes: bytes) -> bytes | None:
-        spy: Any = _Spy()
-        forms = {(*kwargs,): {len(args): Form(modes, spy)}}
-        self._make(self._owner._replace(forms=forms, fallback=lambda *args, **kwargs: None))(*args, **kwargs)
-        return spy.key
+        forms = {(*kwargs,): {len(args): Form(modes, None)}}
+        return self._make(self._owner._replace(forms=forms, fallback=lambda *args, **kwargs: None))(*args, **kwargs)
 
     def teach(self, args: Sequence[Any], kwargs: dict[str, Any], modes: list[int], count: int, recipe: Recipe) -> bool:
         """Gives whether that is news: if the launcher knew the call and passed it on, it may well do so again.
@@ -115,12 +107,13 @@ class Shortcut:
             modes = [*map(max, modes, array("q", form.modes))]
         packed = array("q", modes).tobytes()
         key = self._key(args, kwargs, packed)
-        if key is None or int.from_bytes(key[-8:], "little") != count:
+        if key is None or (end := array("q", key[-16:]))[0] != count:
             return False
-        if not form or form.modes != packed or len(form.recipes) >= MOST_RECIPES:
-            form = by_count[len(args)] = Form(packed, {})
-        is_news = key not in form.recipes
-        form.recipes[key] = recipe
+        recipes = form.recipes if form and form.modes == packed else None
+        if recipes is None or len(recipes) >= MOST_RECIPES:
+            by_count[len(args)] = Form(packed, recipes := {})
+        is_news = end[1] not in recipes  # the hash, so of two keys that share one, the second is left to Python too
+        recipes[end[1]] = Recipe(key, *recipe[1:])
         return is_news
 
     def forget(self) -> None:

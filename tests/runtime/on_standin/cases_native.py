@@ -71,7 +71,7 @@ def shifted(array, offset):
 
 def test_numbers_arrays_grids_and_streams(driver, cuda, make):
     aligned = Param("x", "pointer", "fp32", divisibility=16), Param("n", "scalar", "i32", divisibility=16)
-    kernel = make("i1", "i8", "u16", "i64", "u64", "fp32", "fp64", "*fp16", *aligned, num_ctas=2, cluster_size=3)
+    kernel = make("i1", "i8", "u16", "i64", "u64", "fp32", "fp64", "*fp16", *aligned, num_ctas=2, cluster_size=4)
     x, half, stream, chance = cuda.empty(64, "fp32"), cuda.empty(8, "fp16"), cuda.stream(), random.Random(0)
     floats = [0.1, -0.0, 1e39, -1e39, 3.4028235e38, 3.4028236e38, 1e-46, math.inf, math.nan]
     choices = [
@@ -86,11 +86,11 @@ def test_numbers_arrays_grids_and_streams(driver, cuda, make):
         ([x, shifted(x, 16)], [shifted(x, 4), gluon.device("cuda:1").empty(4, "fp32")]),
         ([0, -16, 2**31 - 16], [1, 8, 2**32]),
     ]
-    grids = [(3,), (6, 2), [3, 65535, 2], (np.int64(9), True), lambda args: (3, 1 + bool(args["a"]))]
-    bad_grids = [(), (0,), (2,), (3, 65536), (2**30 + 2,), (-3,), (3.0,), (3, 1, 1, 1), 3, "3", lambda args: None]
+    grids = [(4,), (8, 2), [4, 65535, 2], lambda args: (4, 1 + bool(args["a"]))]
+    odd_grids = [(), (0,), (2,), (4, 65536), (2**30,), (-4,), (4.0,), (4, 1, 1, 1), 4, "4", (np.int64(4), True), len]
     calls = [
         (
-            mostly(chance, grids, bad_grids),
+            mostly(chance, grids, odd_grids),
             (*(mostly(chance, *pair) for pair in choices),),
             mostly(chance, [{}, {"stream": stream}, {"stream": None}, {"stream": 48}], [{"stream": -1}, {"z": 1}]),
         )
