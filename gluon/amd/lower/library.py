@@ -13,6 +13,7 @@ from gluon.ir import ops
 from gluon.ir.nodes import Op
 
 Function = Callable[..., Reg]
+_ONE = const("float", 1)
 _IN_OCML = """acos acosh asin asinh atan atan2 atanh cbrt cosh cospi erfc erfcinv erfcx erfinv exp10 expm1 fdim hypot
 ilogb j0 j1 lgamma log10 log1p logb nextafter pow rcbrt remainder rhypot sinh sinpi tan tanh tgamma y0 y1"""
 _OCML = {name: name for name in _IN_OCML.split()} | {
@@ -55,6 +56,32 @@ def _first_set(e: AmdEmitter, x: Reg) -> Reg:
     return e.select(e.compare("eq", x, 0), const(x.type, 0), e.add(e.intrinsic("cttz", x, FALSE), 1))
 
 
+def _expm1(e: AmdEmitter, x: Reg) -> Reg:
+    """Near zero, where exp(x) - 1 would cancel, the Taylor series has converged after nine terms."""
+    series = const("float", 1 / math.factorial(9))
+    for power in range(8, 0, -1):
+        series = e.intrinsic("fma", series, x, const("float", 1 / math.factorial(power)))
+    is_small = e.fcompare("olt", e.intrinsic("fabs", x), const("float", 0.625))
+    return e.select(is_small, e.binary("fmul", series, x), e.binary("fsub", e.intrinsic("exp", x), _ONE))
+
+
+def _tanh(e: AmdEmitter, x: Reg) -> Reg:
+    size = e.intrinsic("fabs", x)
+    grown = _expm1(e, e.binary("fadd", size, size))
+    ratio = e.binary("fdiv", grown, e.binary("fadd", grown, const("float", 2)))
+    return e.intrinsic("copysign", e.select(e.fcompare("ogt", size, const("float", 10)), _ONE, ratio), x)
+
+
+def _log1p(e: AmdEmitter, x: Reg) -> Reg:
+    """The quotient makes up for what 1 + x has rounded away."""
+    total = e.binary("fadd", x, _ONE)
+    kept, logarithm = e.binary("fsub", total, _ONE), e.intrinsic("log", total)
+    scaled = e.binary("fmul", logarithm, e.select(e.fcompare("oeq", kept, x), _ONE, e.binary("fdiv", x, kept)))
+    return e.select(e.fcompare("oeq", total, _ONE), x, scaled)
+
+
+# Activations use these, and so should run where ROCm is not installed.
+_OWN_IN_FP32: dict[str, Function] = {"expm1f": _expm1, "tanhf": _tanh, "log1pf": _log1p}
 _ROUNDINGS = {"rn": "rint", "rz": "trunc", "rd": "floor", "ru": "ceil"}
 _INTEGERS = {"int": ("i32", True), "uint": ("i32", False), "ll": ("i64", True), "ull": ("i64", False)}
 # By the symbol, without the prefix and the letters that name a type
@@ -111,6 +138,8 @@ _OWN: dict[str, Function] = {
 
 def _function(symbol: str, type: str) -> Function:
     name = symbol.removeprefix("__nv_")
+    if name in _OWN_IN_FP32:
+        return _OWN_IN_FP32[name]
     for stem in (name, re.sub("(f|d|ll)$", "", name)):
         if stem in _OWN:
             return _OWN[stem]
