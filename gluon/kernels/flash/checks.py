@@ -56,6 +56,7 @@ class Inputs(NamedTuple):
     cache_leftpad: Any = None
 
 
+@lru_cache(maxsize=256)  # a new length is asked about many times over
 def operand_of(array: Array, layout: str) -> Operand:
     order = (0, 1, 2, 3) if layout == HEADS_FIRST else (0, 2, 1, 3)
     shape, strides = ((1, *each)[-4:] for each in (array.shape, array.strides))
@@ -74,6 +75,7 @@ def is_dense(array: Array) -> bool:
     return all(extent == 1 or a == b for extent, a, b in zip(array.shape, array.strides, wanted))
 
 
+@lru_cache(maxsize=256)
 def is_aligned(array: Array) -> bool:
     """As `Problem.aligned` means it."""
     *outer, inner = operand_of(array, HEADS_FIRST).strides

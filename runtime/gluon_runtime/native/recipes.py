@@ -15,7 +15,7 @@ from gluon_runtime.cuda import MAP_SIZE, CudaExecutable
 from gluon_runtime.descriptor import TMA_ALIGNMENT
 from gluon_runtime.elements import ITEMSIZE, float_bytes, integer_range, is_float
 from gluon_runtime.native import launcher
-from gluon_runtime.native.launcher import Map, Recipe, Step
+from gluon_runtime.native.launcher import Map, Move, Recipe, Step
 from gluon_runtime.operands import grid_limits
 from gluon_runtime.packing import CONFIG
 from gluon_runtime.program import Param
@@ -105,7 +105,6 @@ class _Blank:
         self.step = Step(0, _address(executable.submit), executable.function, config, len(head), len(layout.offsets))
         self.template = head + _words([layout.offsets, [0]])
         self.template += bytes(-len(self.template) % MAP_SIZE)
-        self.encode = _address(executable.gpu.driver.library.cuTensorMapEncodeTiled)
 
 
 _blank_of = cache(_Blank)  # code is never unloaded either
@@ -114,7 +113,7 @@ _blank_of = cache(_Blank)  # code is never unloaded either
 class _Writer:
     def __init__(self) -> None:
         self.template = bytearray()
-        self.moves: list[tuple[int, ...]] = []
+        self.moves: list[Move] = []
         self.maps: list[Map] = []
         self.steps: list[Step] = []
 
@@ -127,7 +126,8 @@ class _Writer:
         for position, value in enumerate(launch.values):
             if position in blank.encoders:
                 numbers += value[0], *value[1], *value[2]
-                self._add_map(blank, position, start, *value[3:])
+                encoder, at, strides = blank.encoders[position]
+                self.maps.append(Map(start + at, start + strides, *_map_arguments(encoder, *value[3:])))
             else:
                 numbers.append(value)
         numbers += *launch.grid, launch.stream
@@ -137,25 +137,22 @@ class _Writer:
             offset += start
             if type(number) is Value and not unit & unit - 1:
                 mask = (1 << 8 * size) - 1 if size < 8 else -1
-                self.moves.append((number.index, offset, mask, least, most, unit - 1, factor))
+                self.moves.append(Move(number.index, offset, mask, least, most, unit - 1, factor))
             elif type(number) is not Value and least <= number <= most:
-                self.template[offset : offset + size] = (int(number) * (factor or 1)).to_bytes(
-                    size, "little", signed=least < 0
-                )
+                number = int(number) * (factor or 1)
+                self.template[offset : offset + size] = number.to_bytes(size, "little", signed=least < 0)
             else:
                 raise Unsupported
 
-    def _add_map(self, blank: _Blank, position: int, start: int, padding: str, to_tf32: bool, window: Any) -> None:
-        encoder, at, strides = blank.encoders[position]
-        if window or encoder.tile.fp4_padded:
-            raise Unsupported
-        fixed = (
-            blank.encode,
-            encoder.type_for(to_tf32),
-            *map(_address, encoder.tiled),
-            *encoder.last_arguments(padding)[1:],
-        )
-        self.maps.append(Map(start + at, start + strides, encoder.rank, ITEMSIZE[encoder.param.dtype], *fixed))
+
+@cache
+def _map_arguments(encoder: Any, padding: str, rounds_to_tf32: bool, window: Any) -> tuple[int, ...]:
+    """A `Map` without its offsets."""
+    if window or encoder.tile.fp4_padded:
+        raise Unsupported
+    encode, box, steps = map(_address, (encoder.gpu.driver.library.cuTensorMapEncodeTiled, *encoder.tiled))
+    arguments = encoder.type_for(rounds_to_tf32), box, steps, *encoder.last_arguments(padding)[1:]
+    return encoder.rank, ITEMSIZE[encoder.param.dtype], encode, *arguments
 
 
 def _float_bits(number: Any, dtype: str) -> Any:
