@@ -44,12 +44,14 @@ class _Function:
         self.slots: list[str] = []
         self.lines: list[str] = []
         self.variables: dict[str, str] = {}
+        self.takes_much_stack = False
         self.types = {parameter.arg: parameter.annotation for parameter in node.args.args}
         names = ["imports"] * (not is_entry) + [*self.types]
         for name in names:
             self.store(f"%{name}", self.variable(name))
         self.block(node.body)
         head = f"define {'' if is_entry else 'internal'} i64 @{node.name}({', '.join(f'i64 %{x}' for x in names)})"
+        head += " noinline" * self.takes_much_stack  # or its callers would hold that memory too
         self.text = "\n".join([f"{head} {_ATTRIBUTES} {{", *self.slots, *self.lines, "unreachable }"])
 
     def emit(self, instruction: str) -> str:
@@ -188,6 +190,7 @@ class _Function:
         if name == "stack":
             scope = self.scope | {"sizeof": _sizeof}
             size = eval(compile(ast.Expression(arguments[0]), "<stack>", "eval"), scope)
+            self.takes_much_stack |= size > 1024
             return self.emit(f"ptrtoint ptr {self.slot(f'[{size} x i8], align {128 if size > 128 else 8}')} to i64")
         if name == "sizeof":
             return str(_sizeof(self.scope[arguments[0].id]))  # type: ignore[attr-defined]

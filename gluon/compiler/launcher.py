@@ -11,13 +11,19 @@ from gluon.core.errors import CompilationError
 from gluon_runtime.native import Code
 
 
+def _definitions(module: ModuleType) -> str:
+    """The constants and structures that the module imports. Some differ between versions of Python."""
+    found = {name: getattr(value, "_fields", value) for name, value in vars(module).items() if name[0].isupper()}
+    return repr({name: value for name, value in found.items() if isinstance(value, int | tuple)})
+
+
 def machine_code(module: ModuleType) -> Code | None:
-    """None if the module's source or LLVM is not to be had. Its constants differ between versions of Python."""
+    """None if the module's source or LLVM is not to be had."""
     folder = settings.current().cache_dir
     folder = folder and folder / "launcher"
     try:
         source = Path(module.__file__ or "").read_text()
-        key = cache.make_key(source, repr({name: value for name, value in vars(module).items() if type(value) is int}))
+        key = cache.make_key(source, _definitions(module))
         if folder and (found := cache.read(folder, key, Code)):
             return found
         from gluon.codegen import host

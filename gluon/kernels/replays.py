@@ -240,7 +240,7 @@ class Replayed:
     def _teach_native(self, call: tuple[Any, ...], record: _Record, count: int) -> bool:
         if record.probed or not native.is_enabled():
             return False
-        from gluon_runtime.native import launcher, shortcuts
+        from gluon_runtime.native import shortcuts, structures
 
         if not (loaded := shortcuts.load()) or not (recipe := record.recipe(count)):
             return False
@@ -248,4 +248,4 @@ class Replayed:
             contexts = chosen_device, environment_choice, settings.changes
             self._shortcut = shortcuts.Shortcut(loaded, self._in_python, contexts)
             self._entry = self._shortcut.entry
-        return self._shortcut.teach(call, {}, [launcher.EXACT] * len(call), count, recipe)
+        return self._shortcut.teach(call, {}, [structures.EXACT] * len(call), count, recipe)

@@ -12,7 +12,7 @@ import gluon
 import gluon.compiler.function  # which supplies the launcher
 from gluon.codegen import host
 from gluon.compiler.launcher import machine_code
-from gluon_runtime.native import launcher, shortcuts
+from gluon_runtime.native import launcher, shortcuts, structures
 
 pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux")
 
@@ -86,7 +86,7 @@ def test_torch_tensors_have_equal_keys_exactly_if_they_are_alike():
         *(lambda x: x.half(), lambda x: x.bfloat16(), lambda x: x.to(torch.float8_e4m3fn), torch.nn.Parameter),
         *(lambda x: x.to(torch.complex64).imag, lambda x: x.to(torch.complex64).conj().imag),
     ]
-    shortcut, exact = shortcuts.Shortcut(shortcuts.load(), print, ()), struct.pack("q", launcher.EXACT)
+    shortcut, exact = shortcuts.Shortcut(shortcuts.load(), print, ()), struct.pack("q", structures.EXACT)
     keys, again = ([shortcut._key([make(x)], {}, exact) for make in makers] for x in (whole, whole.clone()))
     assert keys == again and None not in keys and len({*keys}) == len(makers)
     assert shortcut._key([whole.to_sparse()], {}, exact) is None

@@ -1,7 +1,7 @@
 """The native launcher: machine code that repeats launches, and whole calls of the library, without running Python.
 
-`launcher` is its source, `shortcuts` makes callables of it, and `recipes` writes what they are to do. The runtime has
-no compiler, so it goes without unless one has been named by `compile_with`.
+`launcher` is its source, and `shortcuts` makes callables of it. `readers` tells them how to read arguments, and
+`recipes` writes what they are to do. The runtime has no compiler, so it goes without unless `compile_with` names one.
 """
 
 from __future__ import annotations

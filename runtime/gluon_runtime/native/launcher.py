@@ -4,8 +4,8 @@ Every value is a 64-bit word: a number, an address or a Python object. `p[i]` is
 of a variable names the words that it points to. `c.f(...)` calls the C function f.
 
 One call reads its arguments into a key and a list of values, and finds a `Recipe` by that key. The recipe has the bytes
-of one or more launches, and says where the values go. Until the first of them is submitted, a function that returns 0
-gives up, and the call goes to Python, which alone words the errors.
+of one or more launches, and says where the values go. A function that returns 0 has given up. Unless it has left an
+exception, nothing has been submitted, and the call goes to Python.
 """
 
 # mypy: ignore-errors
@@ -15,113 +15,41 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from gluon_runtime.cuda import LARGE_TENSOR_BIT, MAP_SIZE, SMALL_TENSOR
+from gluon_runtime.native.structures import (
+    ARRAY,
+    COMPOUND,
+    CONSTANT,
+    CONTENTS,
+    DESCRIPTOR,
+    DIVISIBILITY,
+    EXACT,
+    FLOAT_VALUE,
+    GRID,
+    HASH_FACTOR,
+    ITEMS,
+    LENGTH,
+    LIST,
+    LIST_ITEMS,
+    MOST_BYTES,
+    MOST_KEY_WORDS,
+    MOST_OBJECTS,
+    MOST_VALUES,
+    SLOTS,
+    SPECIALIZED,
+    STREAM,
+    TUPLE,
+    TYPE,
+    Form,
+    Kind,
+    Map,
+    Move,
+    Owner,
+    Recipe,
+    Slot,
+    Step,
+)
 
 c = stack = sizeof = int32 = fp32 = imports = None  # the compiler supplies these
-
-# CPython's objects, as far as its own macros read them.
-TYPE, LENGTH, FLOAT_VALUE = object.__basicsize__ // 8 - 1, object.__basicsize__ // 8, object.__basicsize__ // 8
-LIST_ITEMS = LENGTH + 1
-ITEMS, CONTENTS = tuple.__basicsize__, bytes.__basicsize__ - 1
-
-MOST_KEY_WORDS, MOST_VALUES, MOST_OBJECTS, MOST_BYTES = 512, 256, 128, 12 << 10
-SLOTS, HASH_FACTOR = 2048, 0x2545F4914F6CDD1D
-
-# How an argument is read: all of it goes into the key, or only what a kernel is specialized on.
-EXACT, SPECIALIZED, GRID, STREAM = range(4)
-
-# The codes of kinds. A compound constant is frozen anew at each call, so it is read only where one is expected.
-TUPLE, LIST, ARRAY, DESCRIPTOR, CONSTANT, COMPOUND, UNREADABLE = range(7)
-
-DIVISIBILITY = 16
-
-
-class Owner(NamedTuple):
-    """The `self` of one callable."""
-
-    imports: bytes  # the addresses of the C functions
-    kinds: bytes  # slots with the address of a type's `Kind`
-    kind_of: Any  # gives that for an object. It keeps the bytes and the type alive for good
-    constants: bytes  # slots with the number that stands for a constant
-    number_of: Any  # gives that, and it is odd if the constant cannot change
-    contexts: tuple[Any, ...]  # functions whose results belong to every key
-    forms: dict[tuple[str, ...], dict[int, Form]]  # by the keywords and the count of other arguments
-    no_keywords: tuple[()]
-    fallback: Any
-
-
-class Slot(NamedTuple):
-    """An entry of a cache, in which an object's address decides its place."""
-
-    object: int
-    word: int
-
-
-class Form(NamedTuple):
-    modes: bytes  # a word for each argument
-    recipes: dict[int, Recipe] | None  # by the hash of the key. With None, a call only gives its key
-
-
-class Kind(NamedTuple):
-    """How to read the objects of one type."""
-
-    code: int
-    exchange: int = 0  # DLPack's function from an array to a `Tensor`, if there is one
-    glances: Any = ()  # by mode, functions from an array to its address and the rest of its key
-    fields: Any = ()  # the names of a descriptor's base, shape and strides, and then those of its constants
-
-
-class Recipe(NamedTuple):
-    key: bytes  # ends with the count of values and the hash
-    guards: tuple[Any, ...]  # functions that must give true
-    names: tuple[str, ...]  # of the arguments after the grid, and
-    defaults: dict[str, Any]  # the other entries of the dict that a grid function gets
-    stream: Any  # a function, of the argument `stream` if there is one
-    allocators: tuple[Any, ...]
-    template: bytes
-    moves: bytes
-    maps: bytes
-    steps: bytes
-    recover: Any  # (the step's number, the driver's status, the buffer) repeats a launch that failed, or raises
-    finish: Any  # from the arguments and the new arrays to the result, or a tuple with just the result
-
-
-class Move(NamedTuple):
-    """Copies a value into the buffer, if it lies from `least` to `most` and has none of the bits `zeros`."""
-
-    source: int
-    offset: int
-    mask: int  # of the bits that it takes there
-    least: int
-    most: int
-    zeros: int
-    factor: int  # or 0 to round a double to a float
-
-
-class Map(NamedTuple):
-    """Turns the address at `offset` into a tensor map, with the extents and strides that follow that."""
-
-    offset: int
-    strides: int  # their offset
-    rank: int
-    itemsize: int
-    encode: int  # cuTensorMapEncodeTiled, and its other arguments
-    type: int
-    box: int
-    steps: int
-    swizzle: int
-    l2: int
-    fill: int
-
-
-class Step(NamedTuple):
-    """One launch."""
-
-    start: int  # in the buffer; its other offsets count from there
-    submit: int  # cuLaunchKernelEx
-    function: int
-    config: int
-    pointers: int  # the offset of a list with each parameter's offset
-    count: int
 
 
 class Tensor(NamedTuple):
@@ -141,6 +69,7 @@ class Call(NamedTuple):
     owner: Owner
     key: int
     key_end: int
+    key_limit: int
     values: int
     value_count: int
     objects: int  # the arguments, and then the new arrays, which the call owns
@@ -157,23 +86,21 @@ def enter(self: int, arguments: int, count: int, keywords: int) -> int:
     imports = owner.imports + CONTENTS
     call: Call = stack(sizeof(Call))
     call.owner = owner
-    call.key = call.key_end = stack(8 * MOST_KEY_WORDS)
     call.values = stack(8 * MOST_VALUES)
     call.objects = stack(8 * MOST_OBJECTS)
     call.value_count = call.argument_count = call.object_count = call.grid = call.stream = 0
-    buffer = stack(MOST_BYTES)
     found = find(call, arguments, count, keywords or owner.no_keywords)
     if found and found[TYPE] == c.PyBytes_Type:
         return found
+    if not found and int32(c.PyErr_ExceptionMatches(c.PyExc_Exception[0])):
+        c.PyErr_Clear()  # Python will word it
     recipe: Recipe = found + ITEMS
-    is_ready = found and gather(call, recipe) and fill(call, recipe, buffer)
-    result = is_ready and submit(recipe, buffer) and finish(call, recipe)
+    result = found and gather(call, recipe) and launch(call, recipe) and finish(call, recipe)
     for i in range(call.argument_count, call.object_count):
         c.Py_DecRef(call.objects[i])
     c.Py_DecRef(found)
-    if is_ready or (c.PyErr_Occurred() and not int32(c.PyErr_ExceptionMatches(c.PyExc_Exception[0]))):
+    if result or c.PyErr_Occurred():
         return result
-    c.PyErr_Clear()
     return c.PyObject_Vectorcall(owner.fallback, arguments, count, keywords)
 
 
@@ -185,6 +112,7 @@ def find(call: Call, arguments: int, count: int, keywords: int) -> int:
     if not found:
         return 0
     form: Form = found + ITEMS
+    start_key(call, stack(8 * MOST_KEY_WORDS), MOST_KEY_WORDS)
     call.argument_count = call.object_count = count + keywords[LENGTH]
     c.memcpy(call.objects, arguments, 8 * call.object_count)
     c.Py_IncRef(found)  # reading may run Python, and so other threads
@@ -226,9 +154,15 @@ def call_with(function: int, argument: int) -> int:
     return c.PyObject_Vectorcall(function, arguments, argument != 0, 0)
 
 
+def start_key(call: Call, start: int, most: int) -> int:
+    call.key = call.key_end = start
+    call.key_limit = start + 8 * most
+    return 1
+
+
 def add_to_key(call: Call, word: int) -> int:
     end = call.key_end
-    if end == call.key + 8 * MOST_KEY_WORDS:
+    if end == call.key_limit:
         return 0
     end[0] = word
     call.key_end = end + 8
@@ -245,7 +179,10 @@ def add_value(call: Call, word: int) -> int:
 
 def add_integer(call: Call, value: int) -> int:
     number = c.PyLong_AsLong(value)
-    return (number != -1 or not c.PyErr_Occurred()) and add_value(call, number)
+    if number == -1 and c.PyErr_Occurred():
+        c.PyErr_Clear()
+        return 0
+    return add_value(call, number)
 
 
 def read_call(call: Call, modes: int) -> int:
@@ -435,7 +372,7 @@ def gather(call: Call, recipe: Recipe) -> int:
             return 0
         call.objects[call.object_count] = array
         call.object_count += 1
-        call.key_end = call.key  # only the address is of use
+        start_key(call, stack(8 * 16), 16)  # only the address is of use
         is_added = read(call, array, SPECIALIZED)
     return is_added
 
@@ -463,6 +400,11 @@ def named_arguments(call: Call, recipe: Recipe) -> int:
             c.Py_DecRef(named)
             return 0
     return named
+
+
+def launch(call: Call, recipe: Recipe) -> int:
+    buffer = stack(MOST_BYTES)
+    return fill(call, recipe, buffer) and submit(recipe, buffer)
 
 
 def fill(call: Call, recipe: Recipe, buffer: int) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from gluon_runtime.arrays import Library, library_of
 from gluon_runtime.descriptor import TensorDescriptor
 from gluon_runtime.dispatch import Call, Leaf, Plan, Unpacked
-from gluon_runtime.native import launcher, readers, recipes
+from gluon_runtime.native import readers, recipes, structures
 from gluon_runtime.native.recipes import Unsupported, Value
 from gluon_runtime.native.shortcuts import Shortcut
 from gluon_runtime.operands import stream_handle, unwrap
@@ -33,7 +33,7 @@ class _Walk:
             return []
         if isinstance(plan, list):
             return [each for pair in zip(value, plan) for each in self.given(*pair)]
-        if isinstance(plan, Unpacked) or plan.divisibility not in (1, launcher.DIVISIBILITY):
+        if isinstance(plan, Unpacked) or plan.divisibility not in (1, structures.DIVISIBILITY):
             raise Unsupported
         leaf = self._leaf(value)
         return [leaf] if plan.passed else []
@@ -44,10 +44,10 @@ class _Walk:
         if type(value) in (int, float, bool):
             return self.take(type(value) is float)
         code = readers.kind_of(value).code
-        if code == launcher.DESCRIPTOR:
+        if code == structures.DESCRIPTOR:
             address, shape, strides = self._leaf(value.base), *([self.take() for _ in value.shape] for _ in range(2))
             return address, shape, strides, value.padding, *value.modes()
-        if code != launcher.ARRAY:
+        if code != structures.ARRAY:
             raise Unsupported
         self.libraries.add(library_of(value))
         return self.take()
@@ -90,7 +90,7 @@ def teach(
         recipe = recipes.write([launch], [is_current], _stream(call, walk.libraries.pop(), index), (result,))
     except Unsupported:
         return False
-    modes = [launcher.GRID, *(_mode(call, name) for name in given)]
+    modes = [structures.GRID, *(_mode(call, name) for name in given)]
     return shortcut.teach(
         ((), *call.args), call.kwargs, modes, count, recipe._replace(names=(*given,), defaults=defaults)
     )
@@ -98,5 +98,5 @@ def teach(
 
 def _mode(call: Call, name: str) -> int:
     if name == "stream" and name not in call.values:
-        return launcher.STREAM
-    return launcher.EXACT if call.plans.get(name) is None else launcher.SPECIALIZED
+        return structures.STREAM
+    return structures.EXACT if call.plans.get(name) is None else structures.SPECIALIZED

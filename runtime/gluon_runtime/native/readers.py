@@ -11,8 +11,8 @@ from typing import Any
 
 from gluon_runtime.arrays import TORCH, Library, library_of
 from gluon_runtime.descriptor import TensorDescriptor
-from gluon_runtime.native import launcher
-from gluon_runtime.native.launcher import Kind
+from gluon_runtime.native import structures
+from gluon_runtime.native.structures import Kind
 from gluon_runtime.operands import SIMPLE_TYPES, freeze, is_its_own_key
 from gluon_runtime.tma import TiledDescriptor
 
@@ -21,7 +21,7 @@ _FIELDS = ("base", "shape", "strides", "block_shape", "layout", "padding")
 _FIELDS_BY_MODES = {TensorDescriptor.modes: _FIELDS, TiledDescriptor.modes: (*_FIELDS, "round_f32_to_tf32")}
 
 # The launcher alone writes these, under the interpreter's lock.
-kind_slots, constant_slots = (bytes(8 * len(launcher.Slot._fields) * launcher.SLOTS) for _ in range(2))
+kind_slots, constant_slots = (bytes(8 * len(structures.Slot._fields) * structures.SLOTS) for _ in range(2))
 
 _kinds: dict[type, tuple[Kind, bytes]] = {}
 _numbers: dict[Any, int] = {}
@@ -47,23 +47,23 @@ def _entry_for(value: Any) -> tuple[Kind, bytes]:
 def _classify(value: Any) -> Kind:
     kind, numpy = type(value), sys.modules.get("numpy")
     if isinstance(value, tuple | list):
-        return Kind(launcher.TUPLE if isinstance(value, tuple) else launcher.LIST)
+        return Kind(structures.TUPLE if isinstance(value, tuple) else structures.LIST)
     if library := library_of(value):
         if not library.address_source:
-            return Kind(launcher.UNREADABLE)
-        return Kind(launcher.ARRAY, _exchange_function(kind) if library is TORCH else 0, _glances(library))
+            return Kind(structures.UNREADABLE)
+        return Kind(structures.ARRAY, _exchange_function(kind) if library is TORCH else 0, _glances(library))
     if isinstance(value, TensorDescriptor):
         fields = _FIELDS_BY_MODES.get(kind.modes)
-        return Kind(launcher.DESCRIPTOR, fields=fields) if fields else Kind(launcher.UNREADABLE)
+        return Kind(structures.DESCRIPTOR, fields=fields) if fields else Kind(structures.UNREADABLE)
     if isinstance(value, numbers.Number) or (numpy and isinstance(value, numpy.generic)):
-        return Kind(launcher.COMPOUND)
-    return Kind(launcher.CONSTANT if is_immutable(value) or hasattr(kind, "__constexpr__") else launcher.COMPOUND)
+        return Kind(structures.COMPOUND)
+    return Kind(structures.CONSTANT if is_immutable(value) or hasattr(kind, "__constexpr__") else structures.COMPOUND)
 
 
 def _exchange_function(kind: Any) -> int:
     """torch describes a tensor to C in a tenth of the time that its methods take. A subclass may override those."""
     torch, capsule = sys.modules["torch"], getattr(kind, "__dlpack_c_exchange_api__", None)
-    if kind not in (torch.Tensor, torch.nn.Parameter) or type(capsule).__name__ != "PyCapsule":
+    if kind not in (torch.Tensor, torch.nn.Parameter) or '"dlpack_exchange_api"' not in repr(capsule):
         return 0
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
@@ -75,8 +75,8 @@ def _glances(library: Library) -> tuple[Any, ...]:
     address, identity = library.address_source.format("x"), library.identity_source.format("x")
     negated = library.negated_source.format("x") or "False"
     keys = {
-        launcher.EXACT: f"{identity}, at & 15 if at else None, at & 15 and {negated}, glance(x)[2:]",
-        launcher.SPECIALIZED: f"{identity}, not at & 15, at & 15 and {negated}",
+        structures.EXACT: f"{identity}, at & 15 if at else None, at & 15 and {negated}, glance(x)[2:]",
+        structures.SPECIALIZED: f"{identity}, not at & 15, at & 15 and {negated}",
     }
     return (
         *(eval(f"lambda x: (at := {address}, ({keys[mode]}))", {"glance": library.glance}) for mode in sorted(keys)),

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from gluon_runtime.cuda import MAP_SIZE, CudaExecutable
 from gluon_runtime.descriptor import TMA_ALIGNMENT
 from gluon_runtime.elements import ITEMSIZE, float_bytes, integer_range, is_float
-from gluon_runtime.native import launcher
-from gluon_runtime.native.launcher import Map, Move, Recipe, Step
+from gluon_runtime.native import structures
+from gluon_runtime.native.structures import Map, Move, Recipe, Step
 from gluon_runtime.operands import grid_limits
 from gluon_runtime.packing import CONFIG
 from gluon_runtime.program import Param
@@ -179,7 +179,7 @@ def write(
     writer = _Writer()
     for launch in launches:
         writer.add(launch)
-    if len(writer.template) > launcher.MOST_BYTES:
+    if len(writer.template) > structures.MOST_BYTES:
         raise Unsupported
     tables = bytes(writer.template), _words(writer.moves), _words(writer.maps), _words(writer.steps)
     recover = partial(_recover, [launch.executable for launch in launches], writer.steps)

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import platform
+import os
 import struct
 import sys
-import sysconfig
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from gluon_runtime import native
-from gluon_runtime.native import launcher, readers
-from gluon_runtime.native.launcher import Form, Owner, Recipe
+from gluon_runtime.native import launcher, readers, structures
+from gluon_runtime.native.structures import Form, Owner, Recipe
 
 MOST_RECIPES = 4096  # for one form of call
 _MOST_FORMS = 32
@@ -30,26 +29,21 @@ class Loaded(NamedTuple):
 
 def _is_known_interpreter() -> bool:
     """The launcher relies on the global lock, and reads tuples, lists, bytes and floats as CPython's macros do."""
-    if (sys.implementation.name, sys.platform, platform.machine(), sys.maxsize) != (
-        "cpython",
-        "linux",
-        "x86_64",
-        2**63 - 1,
-    ):
+    if (sys.implementation.name, sys.platform) != ("cpython", "linux") or "t" in sys.abiflags:
         return False
-    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    if os.uname().machine != "x86_64" or struct.calcsize("P") != 8:
         return False
 
     def word(address: int, index: int = 0) -> int:
         return ctypes.c_size_t.from_address(address + 8 * index).value
 
-    text, zero = b"\7" + bytes(7), 0.0
-    pair, listed = (text, zero), [text]
-    header = word(id(pair), launcher.TYPE), word(id(pair), launcher.LENGTH), word(id(pair) + launcher.ITEMS)
-    contents = word(id(text) + launcher.CONTENTS), word(id(zero), launcher.FLOAT_VALUE)
-    return (*header, *contents) == (id(tuple), 2, id(text), 7, 0) and word(word(id(listed), launcher.LIST_ITEMS)) == id(
-        text
-    )
+    text, smallest = b"\7" + bytes(7), 5e-324  # whose bits are 1
+    pair, listed = (text, smallest), [text]
+    headers = word(id(pair), structures.TYPE), word(id(pair), structures.LENGTH), word(id(listed), structures.LENGTH)
+    contents = word(id(text) + structures.CONTENTS), word(id(smallest), structures.FLOAT_VALUE)
+    if (*headers, *contents) != (id(tuple), 2, 1, 7, 1):
+        return False
+    return word(id(pair) + structures.ITEMS) == word(word(id(listed), structures.LIST_ITEMS)) == id(text)
 
 
 def _map(code: native.Code) -> int | None:
@@ -99,7 +93,7 @@ class Shortcut:
         `modes` say how to read the arguments, and the recipe expects `count` values from them.
         """
         forms = self._owner.forms
-        if len(modes) + len(recipe.allocators) > launcher.MOST_OBJECTS or len(forms) >= _MOST_FORMS:
+        if len(modes) + len(recipe.allocators) > structures.MOST_OBJECTS or len(forms) >= _MOST_FORMS:
             return False
         by_count = forms.setdefault((*kwargs,), {})
         form = by_count.get(len(args))

@@ -87,7 +87,21 @@ def test_numbers_arrays_grids_and_streams(driver, cuda, make):
         ([0, -16, 2**31 - 16], [1, 8, 2**32]),
     ]
     grids = [(4,), (8, 2), [4, 65535, 2], lambda args: (4, 1 + bool(args["a"]))]
-    odd_grids = [(), (0,), (2,), (4, 65536), (2**30,), (-4,), (4.0,), (4, 1, 1, 1), 4, "4", (np.int64(4), True), len]
+    odd_grids = [
+        (),
+        (0,),
+        (2,),
+        (4, 65536),
+        (2**30,),
+        (2**64,),
+        (-4,),
+        (4.0,),
+        (4, 1, 1, 1),
+        4,
+        "4",
+        (np.int64(4), True),
+        len,
+    ]
     calls = [
         (
             mostly(chance, grids, odd_grids),
@@ -192,13 +206,24 @@ def test_arguments_that_are_too_many_or_too_deep_go_to_python(driver, cuda):
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_exceptions_of_a_grid_function_reach_the_caller(driver, cuda, make, error):
     def grid(args):
+        calls.append(args)
         raise error("mine")
 
-    kernel, x = make("*fp32"), cuda.empty(4, "fp32")
+    kernel, x, calls = make("*fp32"), cuda.empty(4, "fp32"), []
     kernel[(1,)](x)
     with pytest.raises(error, match="mine"):
         kernel[grid](x)
-    assert len(driver.launches) == 1
+    assert len(driver.launches) == len(calls) == 1
+
+
+def test_a_grid_function_that_launches_without_end_does_not_overflow_the_stack(cuda, make):
+    def grid(args):
+        return kernel[grid](x)
+
+    kernel, x = make("*fp32"), cuda.empty(4, "fp32")
+    kernel[(1,)](x)
+    with pytest.raises(RecursionError):
+        grid({})
 
 
 def test_a_thread_without_a_context_and_a_forked_child_launch(driver, cuda, make):
