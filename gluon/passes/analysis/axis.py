@@ -436,6 +436,11 @@ def analyze_axes(module: Module) -> dict[Value, AxisInfo]:
     return found
 
 
+def run_alignment(type: Any, info: AxisInfo, dim: int, run: int) -> int:
+    """What divides the first value of every run of this length, in elements."""
+    return _axes(info, type)[dim].starts(run) // _unit(type)
+
+
 def aligned_run(type: Any, info: AxisInfo, dim: int) -> int:
     """How many elements along `dim` one access can take."""
     return _axes(info, type)[dim].aligned

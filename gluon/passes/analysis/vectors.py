@@ -9,7 +9,7 @@ from gluon.ir.nodes import Value
 from gluon.ir.types import TensorType
 from gluon.layouts import gf2
 from gluon.layouts.linear import dim_shift
-from gluon.passes.analysis.axis import ANY, AxisInfo, aligned_run
+from gluon.passes.analysis.axis import ANY, AxisInfo, aligned_run, run_alignment
 
 MOST_ELEMENTS_TRIED = 64  # of a thread; beyond that, code for two widths costs more than it saves
 Facts = Mapping[Value, AxisInfo]
@@ -45,7 +45,28 @@ def equal_bits(shape: Sequence[int], info: AxisInfo) -> int:
 
 def hoped_width(ptr: Value, mask: Value | None, facts: Facts) -> int:
     dim, run = _register_run(ptr.type)
-    return min(run, facts[ptr].contiguity[dim], flips_once(mask, dim, facts, False) if mask else ANY)
+    width = min(run, facts[ptr].contiguity[dim], flips_once(mask, dim, facts, False) if mask else ANY)
+    shift = _shift(ptr, dim, width, facts)
+    return shift & -shift if shift else width
+
+
+def _shift(value: Value, dim: int, width: int, facts: Facts, depth: int = 8) -> int | None:
+    """How many elements past a multiple of `width` each run starts, if that is known, as for a stencil's neighbours."""
+    op, info = value.op, facts[value]
+    if info.constant is not None:
+        return info.constant % width
+    if run_alignment(value.type, info, dim if isinstance(value.type, TensorType) else 0, width) >= width:
+        return 0
+    if op is None or not depth:
+        return None
+    if op.kind in (ops.addi, ops.addptr, ops.subi):
+        first, second = (_shift(operand, dim, width, facts, depth - 1) for operand in op.operands)
+        sign = -1 if op.kind is ops.subi else 1
+        return None if first is None or second is None else (first + sign * second) % width
+    if op.kind is ops.expand_dims and op.attrs["axis"] != dim:
+        return _shift(op.operands[0], dim - (op.attrs["axis"] < dim), width, facts, depth)
+    is_same = op.kind in (ops.broadcast, ops.splat, ops.extsi)
+    return _shift(op.operands[0], dim, width, facts, depth) if is_same else None
 
 
 def monotonic_width(ptr: Value, mask: Value, facts: Facts) -> int:
