@@ -18,10 +18,12 @@ class NvidiaOptions(Options):
             target.require("clusters", "a cluster of several CTAs (num_ctas or cluster_size)")
         super().check(target)
         size = self.cluster_size
-        if not isinstance(size, int) or not gf2.is_power_of_two(size) or size * self.num_ctas > target.max_ctas:
+        if not isinstance(size, int) or not 1 <= size * self.num_ctas <= target.max_ctas:
             raise CompilationError(
-                f"cluster_size must be a power of two, with at most {target.max_ctas} CTAs in all, not {size!r}"
+                f"cluster_size must be a positive number, with at most {target.max_ctas} CTAs in all, not {size!r}"
             )
+        if self.num_ctas > 1 and not gf2.is_power_of_two(size):
+            raise CompilationError(f"with num_ctas of 2 or more, cluster_size must be a power of two, not {size}")
         if self.maxnreg is not None and (not isinstance(self.maxnreg, int) or not 16 <= self.maxnreg <= 256):
             raise CompilationError(f"maxnreg must be a number of registers from 16 to 256, not {self.maxnreg!r}")
         if self.launch_pdl:

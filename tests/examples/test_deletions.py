@@ -14,7 +14,7 @@ import pytest
 import gluon
 import paged_decode
 from gluon import kernels
-from gluon.kernels.gemm import checks, hopper
+from gluon.kernels.gemm import checks, hopper, routes
 from gluon.kernels.gemm.hopper_tiles import Tiling
 from gluon.kernels.gemm.problem import Problem
 from support.launches import fresh_plans
@@ -45,8 +45,8 @@ HARMLESS = {
 }
 # The compiler waits for the stores that are left at a kernel's end. It also inserts every missing proxy fence.
 REPAIRED = {
-    *(f"gemm/hopper: tma.store_wait(0) #{number}" for number in (2, 3, 4)),
-    *(f"gemm/hopper: store_wait(0+1 #{number}" for number in (3, 4, 5)),
+    *(f"gemm/hopper: tma.store_wait(0) #{number}" for number in (1, 2, 3)),
+    *(f"gemm/hopper: store_wait(0+1 #{number}" for number in (1, 2, 3)),
     "flash/hopper_forward: tma.store_wait(0) #2",
     "flash/hopper_forward: store_wait(0+1 #2",
     "flash/hopper_gradients: tma.store_wait(0) #2",
@@ -82,13 +82,23 @@ def hopper_matmul(module):
     module.launch(problem, device, Tiling(64, 64, 64))
 
 
+def hopper_with(module, **parts):
+    """A new copy of the kernel, since one that is compiled takes the library's globals to be constant."""
+    copy = load_source(Path(module.__file__).parent, Path(hopper.__file__).read_text())
+    vars(copy).update(parts)
+    return copy
+
+
+def hopper_part(names, module):
+    hopper_matmul(hopper_with(module, **{name: getattr(module, name) for name in names}))
+
+
 def hopper_sums(module):
-    """Each loop goes round its ring more than once."""
-    a, one = half(64, 1280), np.ones((1, 10), "float32")
-    narrow = a.astype("float8_e4m3fn")
-    with mock.patch.object(hopper, "sums", module):
-        hopper.launch(Problem.of(a, a.T, half(64, 64)), gluon.device_of(), Tiling(64, 64, 64))
-        kernels.matmul(a[:, :64], a[:, :64].T.repeat(24, 1), splits=1)
+    """Each loop goes round its ring more than once, and so does a CTA's second tile."""
+    copy, a, one = hopper_with(module, sums=module), half(64, 2560), np.ones((1, 20), "float32")
+    narrow, weights = a.astype("float8_e4m3fn"), half(256, 640).T
+    copy.launch(Problem.of(a[:, :640], weights, half(64, 256)), gluon.device_of(), Tiling(64, 64, 64))
+    with mock.patch.object(routes, "family_of", lambda target: copy):
         kernels.matmul(narrow, narrow.T, splits=1)
         kernels.matmul(narrow, narrow.T, a_scale=one, b_scale=one.T, splits=1)
         kernels.matmul(a[:1], kernels.quantize_int4(a.T), splits=1)
@@ -130,6 +140,8 @@ def main(module):
 
 RUNS = {
     "gemm/hopper": ("sm_90", hopper_matmul),
+    "gemm/hopper_loads": ("sm_90", partial(hopper_part, ["load"])),
+    "gemm/hopper_stores": ("sm_90", partial(hopper_part, ["Inbox", "Outlet"])),
     "gemm/hopper_sums": ("sm_90", hopper_sums),
     "flash/hopper_forward": ("sm_90", hopper_forward),
     "flash/hopper_gradients": ("sm_90", backward),

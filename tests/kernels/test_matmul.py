@@ -1,12 +1,17 @@
 """`matmul` on every kind of kernel. Operands are small whole numbers, so results are exact."""
 
+import itertools
+import math
+import random
+
 import numpy as np
 import pytest
 
 import gluon
 import gluon.language as gl
 from gluon.kernels import Int4Weights, matmul, pack_int4, quantize_int4
-from gluon.kernels.gemm import hopper_tiles, routes
+from gluon.kernels.gemm import hopper, hopper_rule, hopper_tiles
+from gluon.kernels.gemm.hopper_tiles import Tiling
 from support.matmuls import assert_exact, assert_is_product, launched, operands, powers_of_two, scaled, whole  # noqa: F401
 from support.tiles import on, poison
 
@@ -33,6 +38,29 @@ def test_sizes_orders_and_splits(sizes, dtype, orders, splits, kernels, launched
     a, b = operands(*sizes, dtype, orders)
     assert_is_product(matmul(a, b, splits=splits), a, b)
     assert launched == kernels
+
+
+def force(monkeypatch, tiling):
+    monkeypatch.setattr(hopper, "choose_tiling", lambda traits: hopper_tiles.fitted(tiling, traits))
+
+
+@pytest.mark.parametrize(
+    "tiling, orders",
+    [
+        on("sm_90", Tiling(64, 48, 64, cluster=2, splits=3, swapped=True), "rc", quick=True),
+        on("sm_90", Tiling(64, 40, 64, cluster=2, across=2, swapped=True, once=True), "rr"),
+        on("sm_90", Tiling(192, 80, 64, once=True), "cc"),
+        on("sm_90", Tiling(128, 48, 64, across=4), "rc"),
+    ],
+)
+def test_tiles_that_overlap_store_each_element_once(tiling, orders, monkeypatch, launched):  # noqa: F811
+    """The sums are inexact here, and the emulator reports two stores of different bits to one place as a race."""
+    force(monkeypatch, tiling)
+    a, b = (x * np.float16(0.3) for x in operands(200, 216, 328, "float16", orders))
+    bias = whole((1, 216))[0]
+    c = matmul(a, b, bias=bias, out_dtype="float32")
+    np.testing.assert_allclose(c, a.astype(float) @ b + bias, rtol=0, atol=1e-4)
+    assert launched == HOPPER
 
 
 def test_empty_operands_and_strange_views():
@@ -88,8 +116,7 @@ def test_scaled_fp8(sizes, a_scale, b_scale):
 @pytest.mark.slow
 @pytest.mark.target("sm_90")
 def test_block_scales_on_the_largest_tile_do_not_spill(launched, monkeypatch):  # noqa: F811
-    largest = hopper_tiles.Tiling(128, 256, 128, 2, precise=True)
-    monkeypatch.setattr(routes.family_of("sm_90"), "choose_tiling", lambda traits: hopper_tiles.fitted(largest, traits))
+    force(monkeypatch, Tiling(128, 256, 128, 2, precise=True))
     (a, b), scales = operands(200, 300, 700, FP8), (powers_of_two((200, 6)), powers_of_two((6, 3)))
     assert_exact(matmul(a, b, a_scale=scales[0], b_scale=scales[1]), scaled(a, scales[0]) @ scaled(b, scales[1]))
     assert launched == HOPPER
@@ -137,22 +164,33 @@ def test_a_class_of_token_counts_shares_one_kernel(kernel):
 
 
 def traits(m, n, k, **changes):
-    plain = hopper_tiles.Traits(m, n, k, 2, 2, (False, False), k % 64 == 0, False, (), 0, False, "", 1, None, 132)
-    return plain._replace(**changes)
+    operands = 2, 2, (False, False), k % 64 == 0, True
+    return hopper_tiles.Traits(m, n, k, *operands, False, (), 0, False, "", 1, None, 132)._replace(**changes)
 
 
-def test_large_products_get_the_tiles_that_were_measured():
+def test_large_products_get_the_largest_tiles():
     for sizes in (2048,) * 3, (4096,) * 3, (8192, 8192, 1024), (4096, 14336, 4096):
-        tiling = hopper_tiles.choose_tiling(traits(*sizes))
-        assert (*tiling[:4], tiling.splits, tiling.stages, tiling.defers) == (128, 256, 64, 1, 1, 4, True)
+        tiling = hopper_rule.choose_tiling(traits(*sizes))
+        assert (*tiling[:3], tiling.splits, tiling.stages) == (128, 256, 64, 1, 4)
 
 
 @pytest.mark.parametrize("n, k", [(1536, 8960), (4096, 4096), (28672, 8192)])
 def test_the_rule_keeps_most_multiprocessors_busy(n, k):
-    for m in 16, 32, 64, 224, 576, 1152:
-        tiling = hopper_tiles.choose_tiling(each := traits(m, n, k))
-        programs = hopper_tiles.count_tiles(tiling, each) * tiling.splits
-        assert programs >= 0.7 * 132 * gluon.cdiv(programs, 132)
+    for m in 224, 352, 576, 1120:
+        tiling = hopper_rule.choose_tiling(each := traits(m, n, k, by_columns=(False, True)))
+        waves = gluon.cdiv(math.prod(hopper_rule.counts(tiling, each)), hopper_tiles.places(tiling, 132))
+        assert m * n * tiling.splits >= 0.7 * waves * 132 * tiling.m * tiling.n
+
+
+def test_the_rule_has_a_tiling_for_every_kind_of_product():
+    rng = random.Random(0)
+    kinds = [{}, {"itemsize": 1, "precise": True}, {"itemsize": 1, "spans": (128, 1)}, {"int4_group": 32}]
+    for kind, splits, m in itertools.product(kinds, (None, 1, 2, 4, 8), (16, 208, 4096)):
+        n, k, result = rng.choice((8, 1000, 1 << 23)), rng.choice((32, 9000)), rng.choice((2, 4))
+        each = traits(m, n, k, **kind, splits=splits, result_itemsize=result, stores_by_tma=rng.random() < 0.5)
+        tiling = hopper_rule.choose_tiling(each._replace(by_columns=(not kind and rng.random() < 0.5, True)))
+        assert tiling.stages >= 2
+        assert not tiling.once if n > 1 << 21 else splits in (None, tiling.splits)
 
 
 def ones(*shape, dtype="float16"):
@@ -160,7 +198,7 @@ def ones(*shape, dtype="float16"):
 
 
 A, B, A8, B8 = ones(4, 256), ones(256, 8), ones(4, 256, dtype=FP8), ones(256, 8, dtype=FP8)
-ONE, WORDS = ones(1, dtype="float32"), ones(8, 32, dtype="int32")
+C, ONE, WORDS = ones(4, 8), ones(1, dtype="float32"), ones(8, 32, dtype="int32")
 
 
 @pytest.mark.parametrize(
@@ -181,6 +219,7 @@ ONE, WORDS = ones(1, dtype="float32"), ones(8, 32, dtype="int32")
         (A8, B8, {"a_scale": ONE.repeat(4), "b_scale": ONE}, ValueError, "an axis for each"),
         (A8, B8, {"a_scale": ONE.repeat(12).reshape(4, 3), "b_scale": ONE}, ValueError, "3 factors.*1 or 2"),
         (A, B, {"out": ones(4, 9)}, ValueError, "out must be"),
+        (A, B, {"out": C, "epilogue": relu_and_residual, "epilogue_args": (C, 8, 1.0)}, ValueError, "overlap"),
         (A, B, {"out": A[:, :8]}, ValueError, "overlap"),
         (A, B, {"out": np.broadcast_to(ones(8), (4, 8))}, ValueError, "writable"),
         (A, Int4Weights(WORDS, ones(3, 8)), {}, ValueError, "pack_int4"),

@@ -31,11 +31,16 @@ class Epilogue(NamedTuple):
 
 
 @gluon.jit
-def factors(scale, group, lines, block=0):
+def factor_addresses(scale, group, lines, block=0):
     """Lines and blocks past the end get the last factor: what it multiplies there is zero, or is not stored."""
     spans = gl.minimum(lines, scale.last_line) // scale.span
     first = scale.base + group * scale.strides[0] + gl.minimum(block, scale.last_block) * scale.strides[2]
-    return gl.load(first + spans * scale.strides[1])
+    return first + spans * scale.strides[1]
+
+
+@gluon.jit
+def factors(scale, group, lines, block=0):
+    return gl.load(factor_addresses(scale, group, lines, block))
 
 
 @gluon.jit

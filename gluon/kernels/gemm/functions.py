@@ -74,7 +74,7 @@ def matmul(
         result = operators.matmul(*arrays, *operators.sorted_out(epilogue_args), *plain, handle, False)
         return result if out is None else operators.copied(result, out)
     if out is not None:
-        operators.prepare_to_write(out, arrays)
+        operators.prepare_to_write(out, (*arrays, *epilogue_args))
     return operators.replayed_dense((*plain, epilogue), *arrays, out, *epilogue_args)
 
 

@@ -3,7 +3,7 @@
 import gluon
 import gluon.language as gl
 from gluon.kernels.gemm import hopper_tiles, int4
-from gluon.kernels.gemm.epilogues import SCALE_BLOCK, coordinates, factors
+from gluon.kernels.gemm.epilogues import SCALE_BLOCK
 from gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
 
 ROWS = gl.constexpr(hopper_tiles.ROWS)
@@ -58,25 +58,23 @@ def sum_plain(ring, steps, T: gl.constexpr, TOP: gl.constexpr):
 
 
 @gluon.jit
-def block_factors(scales, work, block, T: gl.constexpr, TOP: gl.constexpr):
-    """Those of the rows, and those of each 128 columns. A factor that serves a whole block is a scalar."""
-    SHAPE: gl.constexpr = (ROWS, min(T.n, SCALE_BLOCK))
-    rows, columns = coordinates(work.row + TOP, work.column, SHAPE, accumulator_layout(T, True))
-    left = factors(scales[0], work.group, rows if scales[0].span == 1 else work.row + TOP, block)
-    columns = columns if scales[1].span == 1 else work.column
-    return left, [factors(scales[1], work.group, columns + n, block) for n in gl.static_range(0, T.n, SHAPE[1])]
+def factors_of(slot, T: gl.constexpr, AXIS: gl.constexpr, FIRST: gl.constexpr, COUNT: gl.constexpr):
+    """Of some rows or columns of the tile. Those of one block share a factor."""
+    SPAN: gl.constexpr = T.spans[AXIS]
+    factors = slot.buffers[2 + AXIS].slice(FIRST // SPAN, max(COUNT // SPAN, 1))
+    return gl.expand_dims(factors.load(gl.SliceLayout(1 - AXIS, accumulator_layout(T, True))), 1 - AXIS)
 
 
 @gluon.jit
-def sum_blocks(ring, first, steps, work, scales, T: gl.constexpr, TOP: gl.constexpr):
-    """Each step's product is scaled on its way into the sum. The factors are loaded a step ahead."""
+def sum_blocks(ring, steps, T: gl.constexpr, TOP: gl.constexpr):
+    """Each step's product is scaled on its way into the sum."""
     WIDTH: gl.constexpr = min(T.n, SCALE_BLOCK)
     zeros = gl.zeros([ROWS, WIDTH], gl.float32, accumulator_layout(T, True))
-    totals, coming = [zeros] * (T.n // WIDTH), block_factors(scales, work, first, T, TOP)
-    for step in range(first, first + steps):
-        (left, rights), coming = coming, block_factors(scales, work, step + 1, T, TOP)
+    totals = [zeros] * (T.n // WIDTH)
+    for _ in range(steps):
         slot, ring = ring.wait()
-        a, b = operands(slot, T, TOP)
+        (a, b), left = operands(slot, T, TOP), factors_of(slot, T, 0, TOP, ROWS)
+        rights = [factors_of(slot, T, 1, first, WIDTH) for first in gl.static_range(0, T.n, WIDTH)]
         for i, right in enumerate(rights):
             part = warpgroup_mma(a, b.slice(i * WIDTH, WIDTH, dim=1), zeros, use_acc=False)
             if i == len(rights) - 1:

@@ -1,52 +1,88 @@
-"""How a product is tiled on Hopper: what fits a multiprocessor, and a model of the time that each tiling takes."""
+"""How a product is tiled on Hopper, and what of a tiling fits a multiprocessor."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from functools import lru_cache
-from itertools import product
 from typing import NamedTuple
 
 import gluon
 from gluon.kernels.gemm.problem import Problem
 
 ROWS = 64  # of one warpgroup
-SHARED_BYTES = 227 << 10  # of a multiprocessor, less what the driver keeps for one CTA
-FEW_TOKENS = 2048  # from here on, padding M to whole tiles costs little
-TOKEN_TILES = (64, 96, 128, 160, 192, 224, 256)
+SHARED_BYTES = 228 << 10  # of a multiprocessor
+RESERVED_BYTES = 1536  # of each CTA: the driver's kibibyte, and room for mbarriers
+LINE, SECTOR = 128, 32  # bytes in L2
+MOST_STREAMED_BYTES = 160 << 20
 
 
 class Tiling(NamedTuple):
-    """With `swapped`, the kernel computes the result's transpose, so that `n` counts tokens and may be small."""
+    """A CTA sums `m` rows by `n` columns, `k` at a step. Rows of A are called tokens, and B is called the weights."""
 
     m: int
     n: int
     k: int
-    cluster: int = 1  # CTAs with tiles one above the other, which share B by multicast
+    cluster: int = 1  # CTAs with neighbouring tiles along M, which share the weights by multicast
     precise: bool = False
-    sweep: int = 16
-    splits: int = 1  # CTAs of a cluster that share one tile, each with a part of K
-    swapped: bool = False
+    sweep: int = 16  # the tiles along M that walk along N together
+    splits: int = 1  # CTAs that share one tile, each with a part of K
+    swapped: bool = False  # whether the kernel computes the transpose, so that `n` counts tokens
+    across: int = 1  # CTAs with neighbouring tiles along N, which share the tokens by multicast
+    once: bool = False  # whether a CTA takes one tile, and needs no buffers for the result
+    is_thin: bool = False  # whether it also takes half a multiprocessor, so that the next CTA can start beside it
     # The rest follows from the problem; see `fitted`.
     by_columns: tuple[bool, bool] = (False, False)  # of the kernel's two operands
     int4_group: int = 0
+    spans: tuple[int, ...] = ()  # the rows, and the columns, that share a block scale
+    grains: tuple[int, int] = (0, 0)  # the last tile along M and N is pulled back to a multiple of these, unless 0
     piece: int = 64  # columns of the tile that go out in one store
     stages: int = 0
+    staging_ring: int = 0  # with `once`, the operand through whose slots the result leaves
     defers: bool = False  # whether the registers hold a finished tile beside the next one
+    streams: bool = False  # whether L2 is told to drop the weights first
 
     @property
     def pieces(self) -> int:
         return self.n // self.piece
 
     @property
-    def ctas(self) -> int:
-        return self.cluster * self.splits
+    def buffers(self) -> int:
+        """For the pieces on their way out."""
+        return 1 if self.splits > 1 else self.pieces if self.once else 2
 
     @property
-    def is_thin(self) -> bool:
-        """Memory bounds such a tile. It takes half a multiprocessor, so that the next CTA can start beside it."""
-        return self.swapped and self.m * self.n <= 4096
+    def factors(self) -> tuple[int, ...]:
+        """How many block scales a step loads for the rows, and for the columns."""
+        return (*(gluon.next_power_of_2(gluon.cdiv(x, span)) for x, span in zip((self.m, self.n), self.spans)),)
+
+    @property
+    def extents(self) -> tuple[int, int]:
+        """Of a tile, along M and N of the result."""
+        return (self.n, self.m) if self.swapped else (self.m, self.n)
+
+    @property
+    def covered(self) -> tuple[int, int]:
+        """The same of a cluster's tiles."""
+        return self.extents[0] * self.cluster, self.extents[1] * self.across
+
+    @property
+    def sharers(self) -> int:
+        return self.cluster * self.across
+
+    @property
+    def ctas(self) -> int:
+        return self.sharers * self.splits
+
+    @property
+    def mergers(self) -> int:
+        """The CTAs that must have drained their rings before a tile may pass through one."""
+        return self.ctas if self.splits > 1 else 1
+
+    @property
+    def registers(self) -> tuple[int, ...]:
+        """Of each partition but the first."""
+        groups = self.m // ROWS
+        consumer, producer = (104, 24) if self.is_thin else (232, 40) if groups <= 2 else (160, 32)
+        return *[consumer] * (groups - 1), producer
 
     @property
     def blocks(self) -> tuple[tuple[int, int], ...]:
@@ -65,6 +101,7 @@ class Traits(NamedTuple):
     result_itemsize: int
     by_columns: tuple[bool, bool]
     aligned: bool  # whether the rows of both operands start on cache lines
+    stores_by_tma: bool  # whether every piece of the result can
     precise: bool
     spans: tuple[int, ...]  # of the block scales
     int4_group: int
@@ -77,95 +114,66 @@ class Traits(NamedTuple):
     @staticmethod
     def of(problem: Problem, device: gluon.Device) -> Traits:
         a, b, (_, n, k) = problem.a, problem.b, problem.sizes
-        aligned = (a.stored.strides[-2] | b.stored.strides[-2]) * a.itemsize % 128 == 0
+        aligned = (a.stored.strides[-2] | b.stored.strides[-2]) * a.itemsize % LINE == 0
+        stores_by_tma = problem.c.is_writable_by_tma and problem.grouping != "m"
         spans = (*(scale.span.value for scale in problem.block_scales or ()),)
-        operands = a.itemsize, problem.c.itemsize, (a.by_columns, b.by_columns), aligned
+        operands = a.itemsize, problem.c.itemsize, (a.by_columns, b.by_columns), aligned, stores_by_tma
         loads_tiles = bool(problem.epilogue and problem.epilogue.args)
         kind = problem.precise, spans, problem.int4_group, loads_tiles, problem.grouping, problem.groups
         return Traits(problem.rounded_m, n, k, *operands, *kind, problem.splits, device.multiprocessors)
 
 
+def places(tiling: Tiling, multiprocessors: int) -> int:
+    """How many clusters run at once. Each lies within a GPC, so large ones leave some multiprocessors out."""
+    share = 1 if tiling.ctas <= 2 else {3: 0.89, 5: 0.84, 6: 0.78}.get(tiling.ctas, 0.91)
+    return max(int(multiprocessors * share) // tiling.ctas, 1)
+
+
+def _piece(tiling: Tiling, traits: Traits) -> int:
+    """A store that ends within a sector makes L2 read the rest, so the rows of a piece are whole sectors."""
+    grain, widest = 8 if tiling.swapped else SECTOR // traits.result_itemsize, LINE // traits.result_itemsize
+    if tiling.splits > 1:
+        return tiling.n // math.gcd(tiling.n // grain, tiling.splits)
+    piece = next(width for width in range(widest, 0, -grain) if tiling.n % width == 0)
+    return tiling.n if tiling.once and piece < widest // 2 else piece
+
+
+def _grains(tiling: Tiling, traits: Traits) -> tuple[int, int]:
+    """TMA starts at multiples of 16 bytes along a contiguous axis. A tile must stay within a block of scales."""
+    (height, width), spans = tiling.extents, traits.spans or (1, 1)
+    # Every M of the class is then more than one tile.
+    along_m = not traits.grouping and spans[0] == 1 and traits.m >= height + 16
+    along_n = not traits.grouping and spans[1] == 1 and traits.n > width and traits.n % tiling.covered[1] > 0
+    return along_m * (16 if traits.by_columns[0] else 1), along_n * 16
+
+
+def _with_ring(tiling: Tiling, traits: Traits) -> Tiling:
+    """With as many stages as fit, or none if the drained ring is too small for a tile on its way out."""
+    m, n, k = tiling[:3]
+    staging, inbox = (m * tiling.piece * x for x in (traits.result_itemsize * tiling.buffers, 4 * (tiling.splits - 1)))
+    slots = m * (k // 2 if traits.int4_group else k * traits.itemsize), n * k * traits.itemsize
+    tables = 4 * m * k // traits.int4_group if traits.int4_group else 4 * sum(tiling.factors)
+    room = SHARED_BYTES // (2 if tiling.is_thin else 1) - RESERVED_BYTES - (0 if tiling.once else staging)
+    stages = min(room // (sum(slots) + tables), 16 if tiling.once else 8)
+    ring = int((slots[1] > slots[0]) == (staging > inbox))  # the larger need gets the larger slots
+    fits = not tiling.once or (staging <= stages * slots[ring] and inbox <= stages * slots[1 - ring])
+    return tiling._replace(stages=stages if fits else 0, staging_ring=ring)
+
+
 def fitted(tiling: Tiling, traits: Traits) -> Tiling:
-    """With its pieces, and with as many stages as fit beside the buffers for the result."""
-    m, n, k, splits = tiling.m, tiling.n, tiling.k, tiling.splits
-    widest = 128 // traits.result_itemsize
-    whole = (width for width in range(widest, 0, -8) if n % width == 0)
-    piece = n // math.gcd(n // 8, splits) if splits > 1 else next(whole)
-    outgoing = m * piece * (traits.result_itemsize + 4 * splits if splits > 1 else 2 * traits.result_itemsize)
-    left = k // 2 + 4 * k // traits.int4_group if traits.int4_group else k * traits.itemsize
-    room = (SHARED_BYTES // 2 - 512 if tiling.is_thin else SHARED_BYTES) - 1024 - outgoing
-    is_crowded = ((tiling.precise or traits.loads_tiles) and n > 128) or traits.spans or traits.int4_group
-    a, b = traits.by_columns
-    return tiling._replace(
+    """With all that follows from the problem."""
+    (a, b), tiling = traits.by_columns, tiling._replace(once=tiling.once or tiling.splits > 1)
+    is_crowded = tiling.m > 2 * ROWS or ((tiling.precise or traits.loads_tiles) and tiling.n > 128)
+    is_plain = not traits.spans and not traits.int4_group and traits.result_itemsize == 2
+    # Weights that pass by once need not push other data out of L2. A long stream runs 3% slower with the hint.
+    weight_bytes = traits.n * traits.k * traits.itemsize // (4 if traits.int4_group else 1)
+    tiling = tiling._replace(
         by_columns=(not b, not a) if tiling.swapped else (a, b),
         int4_group=traits.int4_group,
-        piece=piece,
-        stages=min(room // (m * left + n * k * traits.itemsize), 12 if tiling.is_thin else 8),
-        defers=not is_crowded and splits == 1 and traits.result_itemsize == 2 and not tiling.is_thin,
+        spans=traits.spans[:: -1 if tiling.swapped else 1],
+        grains=_grains(tiling, traits),
+        piece=_piece(tiling, traits),
+        defers=is_plain and not is_crowded and not tiling.once,
+        streams=tiling.once and weight_bytes <= MOST_STREAMED_BYTES,
     )
-
-
-def _shapes(traits: Traits) -> list[tuple[int, int, bool]]:
-    """Rows, columns and whether they are swapped. Of two that are equally fast, the first is taken."""
-    can_swap = traits.m < FEW_TOKENS and not traits.grouping and not traits.by_columns[0]
-    if can_swap and traits.m < ROWS:
-        return [(rows, traits.m, True) for rows in (128, 64)]
-    # Block scales need a second accumulator, and a register for each column that has a scale of its own.
-    wide = (256, 192, 128, 64) if not traits.spans else (256, 128, 64) if traits.spans[1] > 1 else (64,)
-    narrow = TOKEN_TILES[:1] if traits.spans else TOKEN_TILES[:3] if traits.precise else TOKEN_TILES
-    return [*product((128, 64), wide, [False]), *product((128, 64), narrow if can_swap else (), [True])]
-
-
-def _candidates(traits: Traits) -> Iterator[Tiling]:
-    choices = (1,) if traits.grouping else (traits.splits,) if traits.splits else (1, 2, 4, 8)
-    for (m, n, swapped), splits in product(_shapes(traits), choices):
-        # Multicast saves a third of the requests to L2.
-        shares = (traits.precise or not traits.aligned) and traits.m > m and not swapped and not traits.grouping
-        cluster = 2 if shares and splits == 1 else 1
-        tiling = fitted(Tiling(m, n, 128 // traits.itemsize, cluster, traits.precise, 16, splits, swapped), traits)
-        if tiling.stages >= 4 and (swapped or 256 % tiling.piece == 0):
-            yield tiling
-
-
-def count_tiles(tiling: Tiling, traits: Traits) -> int:
-    """Groups of rows are taken to end in the middle of a tile."""
-    m, n = (traits.n, traits.m) if tiling.swapped else (traits.m, traits.n)
-    rows = gluon.cdiv(m, tiling.m)
-    if traits.grouping == "m":
-        return max(rows + traits.groups // 2, min(traits.groups, m)) * gluon.cdiv(n, tiling.n)
-    return rows * gluon.cdiv(n, tiling.n) * traits.groups
-
-
-def cycles(tiling: Tiling, traits: Traits) -> float:
-    """An estimate of when the busiest multiprocessor is done."""
-    rows, columns, splits = tiling.m, tiling.n, tiling.splits
-    # A cluster lies within one GPC, so large ones leave some multiprocessors out.
-    usable = traits.multiprocessors * (1 if splits <= 2 or tiling.is_thin else 0.91 if splits == 4 else 0.85)
-    waves = math.ceil(count_tiles(tiling, traits) * splits / usable)
-    # A step waits for the tensor cores or for L2, where rows that straddle cache lines take twice the requests.
-    step = max(rows * columns, (68 if traits.aligned else 136) * (rows + columns))
-    step += (0 if traits.precise else 20) * (rows + columns)  # moving operands costs power, so clock rate
-    steps = gluon.cdiv(traits.k, tiling.k * splits * (traits.groups if traits.grouping == "k" else 1))
-    working = waves * steps * step / 32 * (1.02 if tiling.swapped else 1)
-    streaming = (traits.m + traits.n) * traits.k * traits.itemsize / (13 * traits.multiprocessors)
-    merging = waves * (1500 + rows * columns // 4) if splits > 1 else 0
-    starting = 0 if tiling.is_thin and columns >= traits.m else 2500  # a thin tile starts beside the kernel before
-    return math.hypot(working, streaming) + merging + starting
-
-
-def _int4_tiling(traits: Traits) -> Tiling:
-    """Unpacking hides only behind other warpgroups, so K is split until the multiprocessors are full of them."""
-    n = min(gluon.next_power_of_2(traits.m), 128)
-    tiling = Tiling(128, n, 128, swapped=True)
-    places = traits.multiprocessors * (2 if tiling.is_thin else 1)
-    most = min(places // count_tiles(tiling, traits), traits.k // 1024)
-    splits = traits.splits or max(each for each in (1, 2, 4, 8) if each <= max(most, 1))
-    depth = 256 if (n, splits, traits.int4_group) == (16, 1, 128) else 128  # whole cache lines, where there is room
-    return fitted(tiling._replace(k=depth, splits=splits), traits)
-
-
-@lru_cache(maxsize=4096)
-def choose_tiling(traits: Traits) -> Tiling:
-    if traits.int4_group:
-        return _int4_tiling(traits)
-    return min(_candidates(traits), key=lambda tiling: cycles(tiling, traits))
+    return _with_ring(tiling, traits)

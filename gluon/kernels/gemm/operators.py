@@ -13,7 +13,7 @@ from gluon.kernels.gemm.checks import Options
 from gluon.kernels.handles import function_of
 from gluon.kernels.operators import operator
 from gluon.kernels.replays import Replayed
-from gluon_runtime.arrays import HOST, NUMPY, ArrayView, glance_at
+from gluon_runtime.arrays import HOST, NUMPY, ArrayView, glance_at, library_of
 
 
 def dense(options: tuple[Any, ...], *args: Any) -> Any:
@@ -52,10 +52,10 @@ def prepare_to_write(out: Any, operands: Sequence[Any]) -> None:
     """This depends on addresses, so a replay cannot stand for it."""
     start, stop = _span(out)
     for operand in operands:
-        if operand is not None:
+        if operand is not None and library_of(operand):
             first, end = _span(operand)
             if first < stop and start < end and first < end and start < stop:
-                raise ValueError("out must not overlap an operand, a scale or the bias")
+                raise ValueError("out must not overlap an operand, a scale, the bias or an argument of the epilogue")
     if arrays.is_torch(out):  # so that autograd notices if it has saved the old contents
         sys.modules["torch"].autograd.graph.increment_version(out)
 

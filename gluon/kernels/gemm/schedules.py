@@ -25,7 +25,8 @@ class Work:
     group: gl.tensor
     row: gl.tensor
     column: gl.tensor
-    row_end: gl.tensor  # the rows from here on are another group's, or do not exist
+    row_end: gl.tensor  # the rows from here on are another tile's or group's, or do not exist
+    column_end: gl.tensor
     k_start: gl.tensor
     k_end: gl.tensor
 
@@ -70,10 +71,15 @@ class Schedule:
 
     @gluon.jit
     def work(self, tile):
-        group, row_end, k_start, k_end = 0, self.sizes[0], 0, self.sizes[2]
+        group = 0
         if is_grouped_by(self.groups, "stack", "k"):
             group, tile = tile // (self.rows * self.columns), tile % (self.rows * self.columns)
-        row, column = swept(tile, self.rows, self.columns, self.SWEEP)
+        return self.work_at(group, *swept(tile, self.rows, self.columns, self.SWEEP))
+
+    @gluon.jit
+    def work_at(self, group, row, column):
+        """`row` and `column` count tiles."""
+        row_end, k_start, k_end = self.sizes[0], 0, self.sizes[2]
         if is_grouped_by(self.groups, "m"):
             group, row, row_end = [gl.load(self.groups.table + ENTRY * (row + 1) + i) for i in gl.static_range(3)]
         else:
@@ -81,7 +87,7 @@ class Schedule:
         if is_grouped_by(self.groups, "k"):
             k_start = min(max(gl.load(self.groups.table + group - 1, group > 0, 0), 0), k_end)
             k_end = min(max(gl.load(self.groups.table + group), k_start), k_end)
-        return Work(group, row, column * self.N, row_end, k_start, k_end)
+        return Work(group, row, column * self.N, row_end, self.sizes[1], k_start, k_end)
 
 
 @gluon.jit
