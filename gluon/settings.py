@@ -28,7 +28,7 @@ class Settings:
         override_dir: A folder in which a file, named as in a dump, replaces that stage.
         verify: Whether to run the verifier after each pass.
         hooks: Functions that get each stage's name and its module or text, and may return a replacement.
-        strict_constexprs: Whether a constexpr parameter refuses a run-time value.
+        strict_constexprs: Whether a constexpr parameter refuses a run-time value, and a kernel a plain function.
         sanitize: The default of the launch option `sanitize`, which compiles checks into kernels.
         native_launcher: Whether repeated launches on NVIDIA GPUs go through machine code instead of Python.
     """

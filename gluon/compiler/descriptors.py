@@ -31,6 +31,10 @@ def _parts_for_tma(given: Any) -> tensor_descriptor:
     return _parts(given, given if isinstance(given, TensorDescriptor) else translated(given))
 
 
+def unpacker_for(with_tma: bool) -> Callable[[Any], tensor_descriptor]:
+    return _parts_for_tma if with_tma else _parts
+
+
 def unpacker(name: str, descriptor: TensorDescriptor, target: Target | None) -> Callable[[Any], tensor_descriptor]:
     """The function that takes such descriptors apart. Where TMA can move their blocks, they are passed whole too."""
     base, geometry, block_shape, _ = descriptor.view()

@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from gluon.core.vendors import find_vendor
 from gluon.ir.backend import Compiled, Options
-from gluon_runtime.kernel import Kernel, Parameter
+from gluon.language.constants import translated
+from gluon_runtime import TensorDescriptor
+from gluon_runtime.dispatch import Plan, Unpacked
+from gluon_runtime.kernel import Binding, Fixed, Kernel, Parameter
+from gluon_runtime.operands import Operand
+from gluon_runtime.program import Param
 
 if TYPE_CHECKING:
     from gluon.compiler.report import Report
@@ -75,6 +80,16 @@ class CompiledKernel(Kernel):
         self.warnings = compiled.warnings
         self._compiled = compiled
         self._compile_timed = timed
+
+    def _match(self, name: str, binding: Binding, value: Any, params: Iterator[Param], out: list[Operand]) -> Plan:
+        """Takes what a launch of the function takes: other libraries' objects, and descriptors without a layout."""
+        value = value if isinstance(binding, Fixed) else translated(value)
+        if not (isinstance(binding, tuple) and isinstance(value, TensorDescriptor)):
+            return super()._match(name, binding, value, params, out)
+        from gluon.compiler.descriptors import unpacker_for
+
+        unpack = unpacker_for(with_tma=not isinstance(binding[-1], Fixed))
+        return Unpacked(unpack, super()._match(name, binding, unpack(value), params, out))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledKernel, (self._compiled, self.signature, self.asm, self.options, self.hash, self._compile_timed)

@@ -25,7 +25,7 @@ from gluon.ir.backend import Options, Site, Target
 from gluon.ir.builder import Builder
 from gluon.ir.nodes import Block, Function, Module, Value
 from gluon.ir.types import DescriptorType
-from gluon.language.constants import Tuple, unwrap
+from gluon.language.constants import ConstexprFunction, Tuple, unwrap
 from gluon.language.context import Context, active, builder
 from gluon.language.source import SourceFunction
 from gluon.language.values import describe, fingerprint, handles, rebuild
@@ -184,10 +184,7 @@ class Generator(Context):
         kwargs = kwargs or {}
         if type(fn) is FunctionType:
             if not is_library(fn.__module__) and not hasattr(fn, "__gluon_builtin__"):
-                raise CompilationError(
-                    f"a kernel cannot call the plain Python function {fn.__name__}",
-                    "decorate it with @gluon.jit, or with @gluon.constexpr_function if it runs at compile time",
-                )
+                fn = _at_compile_time(fn, (*args, *kwargs.values()))
         elif isinstance(fn, SourceFunction):
             return self._call_source(fn, _bind(fn, args, kwargs))
         elif isinstance(fn, MethodType):
@@ -282,6 +279,16 @@ class Generator(Context):
         function.name = f"{_symbol(fn.name)}__{len(self.module.functions)}"
         self.module.functions[function.name] = function
         return function, result
+
+
+def _at_compile_time(fn: FunctionType, args: tuple[Any, ...]) -> ConstexprFunction:
+    """Triton runs a plain function on constants, if it is marked with `constexpr` or is found in a module."""
+    if settings.current().strict_constexprs or handles(args):
+        raise CompilationError(
+            f"a kernel cannot call the plain Python function {fn.__name__}",
+            "decorate it with @gluon.jit, or with @gluon.constexpr_function if it runs at compile time",
+        )
+    return ConstexprFunction(fn)
 
 
 def _bind(fn: SourceFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

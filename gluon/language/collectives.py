@@ -45,14 +45,18 @@ def _scalar_region(fn: Any, dtypes: Sequence[DType], end: OpKind) -> tuple[Block
         if returned is None:
             raise CompilationError(f"the function {fn.__name__} must return a value")
         results = [to_tensor(x) for x in (returned if isinstance(returned, tuple) else [returned])]
-        for op in block.walk():
-            if not _stays_in_thread(op):
-                raise CompilationError(
-                    f"{op.kind.called} is not allowed here: this function runs on scalars, in each thread by itself",
-                    "a tile may be used here only if each thread holds all of it, and only to compute with",
-                    location=op.location,
-                )
         emit(end, [x.handle for x in results])
+    if not all(map(_stays_in_thread, block.walk())):
+        from gluon.passes.cleanup.dead_code import sweep_dead
+
+        sweep_dead(block)  # a common way to ask for the dtype of a scalar is to make a tile of it
+    for op in block.walk():
+        if not _stays_in_thread(op):
+            raise CompilationError(
+                f"{op.kind.called} is not allowed here: this function runs on scalars, in each thread by itself",
+                "a tile may be used here only if each thread holds all of it, and only to compute with",
+                location=op.location,
+            )
     return block, [x.dtype for x in results]
 
 

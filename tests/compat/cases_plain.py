@@ -7,6 +7,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import gluon
+import gluon_runtime
 
 
 @triton.autotune([triton.Config({"BLOCK": size}, num_warps=2, num_stages=3) for size in (64, 128)], key=["n"])
@@ -62,3 +63,49 @@ def test_an_error_has_its_line():
 
     with pytest.raises(triton.CompilationError, match=r"(?s)K dimensions differ.*cases_plain\.py"):
         wrong[(1,)](np.zeros(1, "float32"))
+
+
+@tl.constexpr
+def sum_dtype(dtype):
+    return tl.float32 if dtype.is_floating() else tl.int64
+
+
+@triton.jit
+def is_floating(x):
+    return (x + tl.zeros((1,), tl.int1)).dtype.is_floating()
+
+
+@triton.jit
+def larger(a, b):
+    wins = a > b
+    if is_floating(a):
+        wins |= a != a
+    return tl.where(wins, a, b)
+
+
+@triton.jit
+def running_peak(kernel, run, theirs):
+    at = tl.arange(0, 64)
+    x = tl.load(kernel + at).to(sum_dtype(kernel.dtype.element_ty))
+    tl.store(run + at, tl.associative_scan(x, 0, larger) + theirs)
+
+
+def test_helpers_that_ask_for_dtypes_and_parameters_of_any_name():
+    x, out = np.sin(np.arange(64) / 9).astype("float16"), np.zeros(64, "float32")
+    x[50] = np.nan
+    running_peak[(1,)](kernel=x, run=out, theirs=2)
+    np.testing.assert_array_equal(out, np.maximum.accumulate(x.astype("float32")) + 2)
+
+
+@triton.jit
+def double_block(desc):
+    desc.store([0, 0], desc.load([0, 0]) * 2)
+
+
+@pytest.mark.parametrize("width", [2, 16])
+def test_a_compiled_kernel_takes_descriptors_again(width):
+    first, second = (np.full((8, 16), value, "float32") for value in (1, 3))
+    compiled = double_block[(1,)](gluon_runtime.TensorDescriptor(first, [8, 16], [16, 1], [8, width], None))
+    for _ in range(3):
+        compiled[1, 1, 1](gluon_runtime.TensorDescriptor(second, [8, 16], [16, 1], [8, width], None))
+    assert (second[:, :width] == 24).all() and (second[:, width:] == 3).all() and first.max() == 2

@@ -260,6 +260,8 @@ def test_an_address_stands_for_its_tensor():
     compiled = scale_kernel[(1,)](Handle(), out, 2.0)
     compiled[(1, 1, 1)](out.data_ptr(), x.data_ptr(), 2.0)
     assert (out[1], x[1], x[256]) == (514, 1028, 256)
+    compiled[(1, 1, 1)](Handle(), out, 3.0)
+    assert out[1] == 771
     with pytest.raises(gluon.LaunchError, match="lies in no tensor"):
         compiled[(1, 1, 1)](4096, out, 2.0)
 
