@@ -51,7 +51,7 @@ class Instrumented:
         assert program.probes
         self.device, self.program, self.probes, self._run = device, program, program.probes, run
         self.gpu = device if isinstance(device, Gpu) else None
-        self._spare: dict[str, Memory] = {}  # freeing the report would wait for the whole GPU at each launch
+        self._spare: dict[str, tuple[Memory, bool]] = {}  # the last report, and whether it is still all zeros
 
     def launcher(self, passed: tuple[bool, ...]) -> None:
         """Raw addresses do not tell where their arrays end."""
@@ -92,14 +92,15 @@ class Instrumented:
         values |= _bounds(operands)
         values |= {formats.LIMIT: int(limit * 1e9) // formats.TICK, formats.GRACE: int(_GRACE * 1e9) // formats.TICK}
         size = formats.WORDS_AT + self.probes.cta_bytes * math.prod(grid) * self.program.metadata.num_ctas
-        spare = self._spare.pop(formats.REPORT, None)  # so that no two threads share it
+        spare, is_clear = self._spare.pop(formats.REPORT, (None, False))  # so that no two threads share it
         report = spare if spare and spare.size >= size else Memory(self.gpu, size)
-        report.clear(size, stream)
+        if not is_clear or report is not spare:
+            report.clear(size, stream)
         values[formats.REPORT] = report.view
 
         def fault() -> KernelFault | None:
             written = report.read(0, formats.WORDS_AT, stream)
-            self._spare[formats.REPORT] = report
+            self._spare[formats.REPORT] = report, written == bytes(size)  # never, if barriers follow
             return faults.explain(self.program, operands, written, limit)
 
         try:

@@ -42,13 +42,13 @@ def test_an_instrumented_replay_takes_the_new_arrays_and_keeps_none(driver, cuda
             driver.calls.clear()
             matmul(a := cuda.empty((16, 16), "fp16"), b)
             assert driver.map_of(driver.launches[-1].params[5])["address"] == a.address
-            assert any("Memset" in call[0] for call in driver.calls)
+            assert any("IsCapturing" in call[0] for call in driver.calls)
             gone, a = weakref.ref(a), None
             assert gone() is None
     assert len(routed) == 2 and (not isinstance(profile, gluon.Profile) or len(profile.launches) == 3)
     driver.calls.clear()
     matmul(cuda.empty((16, 16), "fp16"), b)
-    assert not any("Memset" in call[0] for call in driver.calls)
+    assert not any("IsCapturing" in call[0] for call in driver.calls)
 
 
 def test_what_changes_the_launch_is_not_replayed(cuda, routed):
