@@ -9,8 +9,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import gluon
+from gluon.kernels.lengths import Sketch
 from gluon.kernels.replays import allocated
-from gluon_runtime.arrays import TORCH, library_of
+from gluon_runtime.arrays import TORCH, dense_strides, library_of
 from gluon_runtime.elements import ITEMSIZE, element_type, library_name
 
 ALIGNMENT = 16  # bytes: what TMA and the widest loads need
@@ -60,6 +61,8 @@ def is_torch(array: Any) -> bool:
 
 
 def _allocate(like: Any, shape: Sequence[int], dtype: str) -> Any:
+    if type(like) is Sketch:
+        return Sketch(-ALIGNMENT, dtype, (*shape,), dense_strides(shape), like.place)
     if library_of(like) is TORCH:  # a fake's extents may be symbols, which must stay so
         return like.new_empty(shape, dtype=torch_dtype(dtype))
     return gluon.empty_like(like, shape, dtype)

@@ -116,8 +116,11 @@ class Library:
 
         return device(place).empty(shape, dtype)
 
-    def allocator(self, view: ArrayView) -> Callable[[], Any]:
-        """Makes row-major arrays like this one on a GPU, without holding it. A library with sources must have one."""
+    def allocator(self, view: ArrayView) -> Callable[..., Any]:
+        """A function from a shape and its row-major strides to a new array with the dtype and on the GPU of this one.
+
+        It does not hold the array. A library with sources must have one.
+        """
         raise NotImplementedError
 
 
@@ -201,15 +204,15 @@ class _Torch(Library):
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return like.new_empty(shape, dtype=_torch_dtype(dtype))
 
-    def allocator(self, view: ArrayView) -> Callable[[], Any]:
+    def allocator(self, view: ArrayView) -> Callable[..., Any]:
         """Inductor's allocator takes a third of the time, but only serves the current device."""
-        torch, shape, strides, dtype = sys.modules["torch"], view.shape, view.strides, view.owner.dtype
-        public, index = partial(torch.empty, shape, dtype=dtype, device=view.owner.device), view.owner.get_device()
+        torch, dtype = sys.modules["torch"], view.owner.dtype
+        public, index = partial(torch.empty_strided, dtype=dtype, device=view.owner.device), view.owner.get_device()
         try:
             quick, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
         except AttributeError:
             return public
-        return lambda: quick(shape, strides, dtype) if current() == index else public()
+        return lambda shape, strides: quick(shape, strides, dtype) if current() == index else public(shape, strides)
 
 
 @cache
@@ -256,8 +259,9 @@ class _CuPy(Library):
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return self._empty_on(like.device.id, shape, numpy_dtype(dtype))
 
-    def allocator(self, view: ArrayView) -> Callable[[], Any]:
-        return partial(self._empty_on, view.owner.device.id, view.shape, view.owner.dtype)
+    def allocator(self, view: ArrayView) -> Callable[..., Any]:
+        index, dtype = view.owner.device.id, view.owner.dtype
+        return lambda shape, strides: self._empty_on(index, shape, dtype)
 
     @staticmethod
     def _empty_on(index: int, shape: tuple[int, ...], dtype: Any) -> Any:

@@ -116,7 +116,8 @@ class TensorDescriptor:
 
     def __post_init__(self) -> None:
         address, dtype, _, _ = glance_at(self.base)
-        self._check_once(address, dtype, self.shape, self.strides)
+        if address >= 0:  # any other array has no memory, and only serves to plan launches
+            self._check_once(address, dtype, self.shape, self.strides)
 
     @classmethod
     def from_tensor(cls, tensor: Any, block_shape: Sequence[int], layout: Any = None, padding: str = "zero") -> Self:

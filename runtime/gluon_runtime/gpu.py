@@ -221,9 +221,9 @@ class _DeviceArrays(Library):
     def stream_getter(self, index: int) -> Callable[[], int]:
         return lambda: 0
 
-    def allocator(self, view: ArrayView) -> Callable[[], DeviceArray]:
-        device, shape, dtype = view.owner.device, view.shape, view.dtype
-        return lambda: device.empty(shape, dtype)
+    def allocator(self, view: ArrayView) -> Callable[..., DeviceArray]:
+        device, dtype = view.owner.device, view.dtype
+        return lambda shape, strides: device.empty(shape, dtype)
 
 
 LIBRARIES[DeviceArray] = _DeviceArrays()

@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 import gluon
-from gluon.kernels import attention, matmul
+from gluon.kernels import attention, flash_attn_with_kvcache, matmul
 from support.launch_kernels import axpy, describe, double_tiles, fresh
 
 
@@ -89,6 +89,24 @@ def test_replays_in_graphs_and_on_new_threads(torch):
     thread.join()
     with gluon.settings.using(native_launcher=False):
         assert len(results) == 2 and all(torch.equal(result, attention(q, k, v)) for result in results)
+
+
+def test_loops_whose_lengths_grow(torch):
+    q, k, v = (
+        torch.randn(2, heads, length, 64, device="cuda").half() for heads, length in ((8, 1), (2, 400), (2, 400))
+    )
+    x, w = torch.randn(400, 256, device="cuda").half(), torch.randn(256, 128, device="cuda").half()
+    token, *caches = (each.transpose(1, 2) for each in (q, k, v))
+    steps = [
+        lambda n: attention(q, k[:, :, :n], v[:, :, :n]),
+        lambda n: attention(q, k[:, :, :n].contiguous(), v[:, :, :n].contiguous()),
+        lambda n: flash_attn_with_kvcache(token, *caches, cache_seqlens=n),
+        lambda n: matmul(x[:n], w),
+    ]
+    for step in steps:
+        results = [step(n) for n in range(240, 290)]
+        with gluon.settings.using(native_launcher=False):
+            assert all(torch.equal(result, step(n)) for n, result in enumerate(results, 240))
 
 
 def test_a_bare_launch_under_torch_compile_only_breaks_the_graph(torch):

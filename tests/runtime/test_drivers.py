@@ -14,13 +14,15 @@ import gluon_runtime
 BINDINGS = {"cuda": "cuda", "hip": "rocm"}
 
 
-@pytest.mark.parametrize("vendor", BINDINGS)
-def test_against_a_standin_driver(vendor):
+@pytest.mark.parametrize(
+    "vendor, marks", [("cuda", "not slow"), ("hip", "not slow"), pytest.param("cuda", "slow", marks=pytest.mark.slow)]
+)
+def test_against_a_standin_driver(vendor, marks):
     if not shutil.which("gcc") or not importlib.util.find_spec(BINDINGS[vendor]):
         pytest.skip("needs gcc and the vendor's binding")
     files = sorted(map(str, Path(__file__).with_name("on_standin").glob("cases_*.py")))
     environment = {**os.environ, "STANDIN": vendor, "GLUON_DEVICE": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *files]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", marks, *files]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
 

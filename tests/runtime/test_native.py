@@ -87,6 +87,6 @@ def test_torch_tensors_have_equal_keys_exactly_if_they_are_alike():
         *(lambda x: x.to(torch.complex64).imag, lambda x: x.to(torch.complex64).conj().imag),
     ]
     shortcut, exact = shortcuts.Shortcut(shortcuts.load(), print, ()), struct.pack("q", structures.EXACT)
-    keys, again = ([shortcut._key([make(x)], {}, exact) for make in makers] for x in (whole, whole.clone()))
+    keys, again = ([shortcut.key_of([make(x)], {}, exact) for make in makers] for x in (whole, whole.clone()))
     assert keys == again and None not in keys and len({*keys}) == len(makers)
-    assert shortcut._key([whole.to_sparse()], {}, exact) is None
+    assert shortcut.key_of([whole.to_sparse()], {}, exact) is None

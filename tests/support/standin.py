@@ -46,7 +46,7 @@ class Driver:
 
     def __init__(self, folder):
         self.launches, self.calls, self.memory, self.functions = [], [], {}, {}
-        self.sizes = {}  # of each kernel's parameters, which a real driver reads from the binary
+        self.sizes = {}  # of each kernel's parameters, by its name or handle, which a real driver reads from the binary
         self.on_launch, self.is_capturing = None, False
         self.failures = {}
         self.local = threading.local()
@@ -129,7 +129,8 @@ class Driver:
             return INVALID_CLUSTER_SIZE
         # Kernels of one name may have fewer parameters than `sizes` says, and the runtime ends its list with a null.
         addresses = itertools.takewhile(bool, (get(pointers + 8 * i, "Q")[0] for i in itertools.count()))
-        params = [ctypes.string_at(address, size) for size, address in zip(self.sizes.get(name, ()), addresses)]
+        sizes = self.sizes.get(name) or self.sizes.get(function, ())
+        params = [ctypes.string_at(address, size) for size, address in zip(sizes, addresses)]
         launch = Launch(name, device, grid, block, shared, stream, params, attributes)
         self.launches.append(launch)
         if self.on_launch:

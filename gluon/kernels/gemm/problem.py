@@ -138,5 +138,5 @@ class Problem(NamedTuple):
     def rounded_m(self) -> int:
         """M rounded up to the end of its class. Tiles are chosen for that, so the class shares its kernels."""
         m = self.c.shape[-2]
-        step = 16 if m <= 256 else max(gluon.next_power_of_2(m) // 64, 32)
+        step = 16 if m <= 256 else max(gluon.next_power_of_2(gluon.cdiv(m, 64)), 32)
         return gluon.cdiv(m, step) * step

@@ -41,6 +41,7 @@ from gluon_runtime.native.structures import (
     TYPE,
     Form,
     Kind,
+    Line,
     Map,
     Move,
     Owner,
@@ -77,6 +78,7 @@ class Call(NamedTuple):
     object_count: int
     grid: Any
     stream: Any
+    step: Any  # an integer that the call owns, if its recipe has a line
 
 
 def enter(self: int, arguments: int, count: int, keywords: int) -> int:
@@ -88,7 +90,7 @@ def enter(self: int, arguments: int, count: int, keywords: int) -> int:
     call.owner = owner
     call.values = stack(8 * MOST_VALUES)
     call.objects = stack(8 * MOST_OBJECTS)
-    call.value_count = call.argument_count = call.object_count = call.grid = call.stream = 0
+    call.value_count = call.argument_count = call.object_count = call.grid = call.stream = call.step = 0
     found = find(call, arguments, count, keywords or owner.no_keywords)
     if found and found[TYPE] == c.PyBytes_Type:
         return found
@@ -98,6 +100,7 @@ def enter(self: int, arguments: int, count: int, keywords: int) -> int:
     result = found and gather(call, recipe) and launch(call, recipe) and finish(call, recipe)
     for i in range(call.argument_count, call.object_count):
         c.Py_DecRef(call.objects[i])
+    c.Py_DecRef(call.step)
     c.Py_DecRef(found)
     if result or c.PyErr_Occurred():
         return result
@@ -116,12 +119,12 @@ def find(call: Call, arguments: int, count: int, keywords: int) -> int:
     call.argument_count = call.object_count = count + keywords[LENGTH]
     c.memcpy(call.objects, arguments, 8 * call.object_count)
     c.Py_IncRef(found)  # reading may run Python, and so other threads
-    recipe = read_call(call, form.modes + CONTENTS) and recipe_for_key(call, form.recipes)
+    recipe = read_call(call, form.modes + CONTENTS) and recipe_for_key(call, form)
     c.Py_DecRef(found)
     return recipe
 
 
-def recipe_for_key(call: Call, recipes: int) -> int:
+def recipe_for_key(call: Call, form: Form) -> int:
     """Python's own hash of the key would take as long as reading it."""
     hash = 0
     for word in range(call.key, call.key_end, 8):
@@ -130,14 +133,33 @@ def recipe_for_key(call: Call, recipes: int) -> int:
     if not add_to_key(call, call.value_count) or not add_to_key(call, hash):
         return 0
     size = call.key_end - call.key
-    if recipes == c._Py_NoneStruct:
+    if form.recipes == c._Py_NoneStruct:
         return c.PyBytes_FromStringAndSize(call.key, size)
-    found = look_up(recipes, hash)
+    found = look_up(form.recipes, hash)
     recipe: Recipe = found + ITEMS
     if not found or recipe.key[LENGTH] != size or int32(c.memcmp(recipe.key + CONTENTS, call.key, size)):
-        return 0
+        found = 0
+    i = form.runs[LENGTH]
+    while i and not found:
+        i -= 1
+        found = is_on_line(call, form.runs[LIST_ITEMS][i] + ITEMS) and form.runs[LIST_ITEMS][i]
     c.Py_IncRef(found)
     return found
+
+
+def is_on_line(call: Call, recipe: Recipe) -> int:
+    line: Line = recipe.line + CONTENTS
+    key = recipe.key + CONTENTS
+    if recipe.key[LENGTH] != call.key_end - call.key:
+        return 0
+    step = call.key[line.pivot] - key[line.pivot]
+    if step < line.first or step > line.last:
+        return 0
+    for i in range(recipe.key[LENGTH] // 8 - 1):
+        if call.key[i] != key[i] + (line + sizeof(Line))[i] * step:
+            return 0
+    call.step = add_value(call, step) and c.PyLong_FromLong(step)
+    return call.step
 
 
 def look_up(table: int, number: int) -> int:
@@ -367,7 +389,7 @@ def gather(call: Call, recipe: Recipe) -> int:
     is_added = stream and add_integer(call, stream)
     c.Py_DecRef(stream)
     for i in range(recipe.allocators[LENGTH]):
-        array = is_added and call_with((recipe.allocators + ITEMS)[i], 0)
+        array = is_added and call_with((recipe.allocators + ITEMS)[i], call.step)
         if not array:
             return 0
         call.objects[call.object_count] = array
@@ -411,7 +433,7 @@ def fill(call: Call, recipe: Recipe, buffer: int) -> int:
     c.memcpy(buffer, recipe.template + CONTENTS, recipe.template[LENGTH])
     move: Move
     for move in range(recipe.moves + CONTENTS, recipe.moves + CONTENTS + recipe.moves[LENGTH], sizeof(Move)):
-        value = call.values[move.source]
+        value = call.values[move.source] * move.slope + move.base
         if value < move.least or value > move.most or value & move.zeros:
             return 0
         place = buffer + move.offset

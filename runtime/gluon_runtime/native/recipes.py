@@ -33,6 +33,8 @@ class Value:
 
     index: int
     is_float: bool = False
+    slope: int = 1  # it is multiplied by this, and then `base` is added
+    base: int = 0
 
 
 class Launch(NamedTuple):
@@ -137,7 +139,9 @@ class _Writer:
             offset += start
             if type(number) is Value and not unit & unit - 1:
                 mask = (1 << 8 * size) - 1 if size < 8 else -1
-                self.moves.append(Move(number.index, offset, mask, least, most, unit - 1, factor))
+                self.moves.append(
+                    Move(number.index, number.slope, number.base, offset, mask, least, most, unit - 1, factor)
+                )
             elif type(number) is not Value and least <= number <= most:
                 number = int(number) * (factor or 1)
                 self.template[offset : offset + size] = number.to_bytes(size, "little", signed=least < 0)
@@ -183,4 +187,4 @@ def write(
         raise Unsupported
     tables = bytes(writer.template), _words(writer.moves), _words(writer.maps), _words(writer.steps)
     recover = partial(_recover, [launch.executable for launch in launches], writer.steps)
-    return Recipe(b"", (*filter(None, guards),), (), {}, stream, (*allocators,), *tables, recover, finish)
+    return Recipe(b"", b"", (*filter(None, guards),), (), {}, stream, (*allocators,), *tables, recover, finish)

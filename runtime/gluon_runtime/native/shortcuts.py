@@ -17,7 +17,7 @@ from gluon_runtime.native import launcher, readers, structures
 from gluon_runtime.native.structures import Form, Owner, Recipe
 
 MOST_RECIPES = 4096  # for one form of call
-_MOST_FORMS = 32
+_MOST_FORMS, _MOST_RUNS = 32, 16
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
 _METHOD = struct.Struct("PPiP")  # PyMethodDef
 
@@ -83,8 +83,8 @@ class Shortcut:
         self._owner, self._make = Owner(loaded.imports, *tables, (*contexts,), {}, (), fallback), loaded.make
         self.entry = self._make(self._owner)
 
-    def _key(self, args: Sequence[Any], kwargs: dict[str, Any], modes: bytes) -> bytes | None:
-        forms = {(*kwargs,): {len(args): Form(modes, None)}}
+    def key_of(self, args: Sequence[Any], kwargs: dict[str, Any], modes: bytes) -> bytes | None:
+        forms = {(*kwargs,): {len(args): Form(modes, None, [])}}
         return self._make(self._owner._replace(forms=forms, fallback=lambda *args, **kwargs: None))(*args, **kwargs)
 
     def teach(self, args: Sequence[Any], kwargs: dict[str, Any], modes: list[int], count: int, recipe: Recipe) -> bool:
@@ -100,15 +100,21 @@ class Shortcut:
         if form:  # a parameter that was once more than a constant stays so, lest its values all become keys
             modes = [*map(max, modes, array("q", form.modes))]
         packed = array("q", modes).tobytes()
-        key = self._key(args, kwargs, packed)
+        key = self.key_of(args, kwargs, packed)
         if key is None or (end := array("q", key[-16:]))[0] != count:
             return False
         recipes = form.recipes if form and form.modes == packed else None
         if recipes is None or len(recipes) >= MOST_RECIPES:
-            by_count[len(args)] = Form(packed, recipes := {})
+            by_count[len(args)] = Form(packed, recipes := {}, form.runs if form else [])
         is_news = end[1] not in recipes  # the hash, so of two keys that share one, the second is left to Python too
         recipes[end[1]] = Recipe(key, *recipe[1:])
         return is_news
+
+    def teach_run(self, count: int, key: bytes, slopes: Sequence[int], steps: tuple[int, int], recipe: Recipe) -> None:
+        """For calls of `count` exact arguments, of which one has been taught. See `Line`."""
+        if form := self._owner.forms.get((), {}).get(count):
+            line = array("q", [slopes.index(1), *steps, *slopes]).tobytes()
+            form.runs[:] = *form.runs[1 - _MOST_RUNS :], Recipe(key, line, *recipe[2:])
 
     def forget(self) -> None:
         self._owner.forms.clear()

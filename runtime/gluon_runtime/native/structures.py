@@ -48,6 +48,7 @@ class Slot(NamedTuple):
 class Form(NamedTuple):
     modes: bytes  # a word for each argument
     recipes: dict[int, Recipe] | None  # by the hash of the key. With None, a call only gives its key
+    runs: list[Recipe]  # those that have a `Line`
 
 
 class Kind(NamedTuple):
@@ -61,11 +62,12 @@ class Kind(NamedTuple):
 
 class Recipe(NamedTuple):
     key: bytes  # ends with the count of values and the hash
+    line: bytes  # empty, or a `Line` and its slopes
     guards: tuple[Any, ...]  # functions that must give true
     names: tuple[str, ...]  # of the arguments after the grid, and
     defaults: dict[str, Any]  # the other entries of the dict that a grid function gets
     stream: Any  # a function, of the argument `stream` if there is one
-    allocators: tuple[Any, ...]
+    allocators: tuple[Any, ...]  # functions, of the step if there is a line
     template: bytes
     moves: bytes
     maps: bytes
@@ -74,10 +76,20 @@ class Recipe(NamedTuple):
     finish: Any  # from the arguments and the new arrays to the result, or a tuple with just the result
 
 
+class Line(NamedTuple):
+    """Makes a recipe serve the keys `key + slopes * step`. The step then follows the values of the arguments."""
+
+    pivot: int  # a word whose slope is 1
+    first: int
+    last: int
+
+
 class Move(NamedTuple):
-    """Copies a value into the buffer, if it lies from `least` to `most` and has none of the bits `zeros`."""
+    """Copies `value * slope + base` to the buffer if that is from `least` to `most`, and without the bits `zeros`."""
 
     source: int
+    slope: int
+    base: int
     offset: int
     mask: int  # of the bits that it takes there
     least: int

@@ -179,9 +179,9 @@ def test_python_takes_over_where_it_cannot_be_loaded(driver, cuda, make, monkeyp
 def test_calls_that_are_all_new_are_recorded_when_they_come_again(driver, cuda):
     kernel, x, in_full = fresh(put), cuda.empty(4, "i32"), []
     replayed = replays.Replayed(lambda value, x: in_full.append(value) or replays.launch(kernel, (1,), x, value) and x)
-    for value in [*range(2, 14)] * 3:
+    for value in [*range(20, 140, 10)] * 3:
         assert replayed(value, x) is x
-    assert in_full == [*range(2, 14), *range(10, 14)] and len(driver.launches) == 36
+    assert in_full == [*range(20, 140, 10), *range(110, 140, 10)] and len(driver.launches) == 36
 
 
 def test_a_launch_that_was_held_becomes_native_too(driver, cuda, make):

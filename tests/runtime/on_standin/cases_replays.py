@@ -54,7 +54,7 @@ def test_an_instrumented_replay_takes_the_new_arrays_and_keeps_none(driver, cuda
 def test_what_changes_the_launch_is_not_replayed(cuda, routed):
     a, b = cuda.empty((3, 512), "fp16"), cuda.empty((512, 256), "fp16")
     matmul(a, b)
-    matmul(cuda.empty((4, 512), "fp16"), b)
+    matmul(cuda.empty((13, 512), "fp16"), b)
     with gluon.settings.using(strict_constexprs=True):
         matmul(a, b)
     with pytest.raises(TypeError):
@@ -83,7 +83,7 @@ def test_a_call_on_one_array_twice_is_not_taken_for_others(driver, cuda, routed)
     for pair in (a, a), (a, b), (b, b), (b, a):
         matmul(*pair)
         assert [driver.map_of(driver.launches[-1].params[at])["address"] for at in (5, 0)] == [x.address for x in pair]
-    assert len(routed) == 2 and replays._tape.get() is None
+    assert len(routed) == 2 and replays.current_tape.get() is None
 
 
 FACTOR = gl.constexpr(2.0)
