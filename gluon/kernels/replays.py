@@ -136,6 +136,6 @@ class Replayed:
             self._entry = self._shortcut.entry
         if not self._shortcut.teach(call, {}, [structures.EXACT] * len(call), count, recipe):
             return False
-        self._runs = self._runs or Runs()
-        self._runs.extend(self._shortcut, self.function, call, tape, record)
+        runs = self._runs = self._runs or Runs()
+        runs.extend(self._shortcut, self.function, call, tape, record)
         return True

@@ -6,7 +6,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class Compiler(NamedTuple):
 
 
 compiler: Compiler | None = None
-_launched_once: set[Hashable] | None = set()
+_launched_once: set[object] | None = set()
 
 
 def compile_with(given: Compiler) -> None:
@@ -39,7 +39,7 @@ def is_enabled() -> bool:
     return compiler is not None and compiler.is_enabled()
 
 
-def is_put_off(launched: Hashable = None) -> bool:
+def is_put_off(launched: object = None) -> bool:
     """Whether no kernel has been launched twice yet, counting this launch. A first launch never waits for LLVM."""
     global _launched_once
     if (seen := _launched_once) is None or launched in seen:

@@ -471,7 +471,7 @@ def submit(recipe: Recipe, buffer: int) -> int:
         step: Step = recipe.steps + CONTENTS + number * sizeof(Step)
         start = buffer + step.start
         pointers = start + step.pointers
-        for i in range(step.count):
+        for i in range(step.pointer_count):
             pointers[i] += start
         thread = c.PyEval_SaveThread()
         status = int32(step.submit(start + step.config, step.function, pointers, 0))

@@ -122,4 +122,4 @@ class Step(NamedTuple):
     function: int
     config: int
     pointers: int  # the offset of a list with each parameter's offset
-    count: int
+    pointer_count: int
