@@ -20,7 +20,7 @@ import gluon.language as gl
 from gluon.compat import options
 from gluon.compat.kernels import CompiledKernel
 from gluon.compat.patching import Accepting
-from gluon.compat.redefining import redefine
+from gluon.compat.redefining import adopt_parameters, redefine
 from gluon.compat.translation import translate
 
 _edits = itertools.count()
@@ -148,15 +148,21 @@ class GluonJITFunction(gluon.JITFunction, metaclass=Accepting):
         return hashlib.sha256("\n".join(_dependencies(self, set())).encode()).hexdigest()
 
     def _unsafe_update_src(self, new_src: str) -> None:
-        """Test suites fill in a kernel's text with this."""
+        """Test suites and generators of kernels fill in a kernel's text with this."""
         file = f"<edit {next(_edits)} of {self.name}>"
         linecache.cache[file] = len(new_src), None, new_src.splitlines(keepends=True), file
         definition: Any = ast.parse(new_src, file).body[0]
         fn, before = redefine(self.fn, definition, file), dict(vars(self))
+        if _parameters(fn) != _parameters(self.fn):
+            adopt_parameters(fn, definition)  # the function was only a placeholder
         vars(self).clear()
         names = inspect.signature(GluonJITFunction).parameters.keys() - {"fn", "repr"}
         GluonJITFunction.__init__(self, fn, repr=before["_repr"], **{name: before[name] for name in names})
         self.default_options = before["default_options"]
+
+
+def _parameters(fn: Any) -> tuple[str, ...]:
+    return tuple(fn.__code__.co_varnames[: fn.__code__.co_argcount])
 
 
 _RUN = GluonJITFunction.run

@@ -25,3 +25,10 @@ def redefine(fn: Any, definition: ast.FunctionDef, file: str, **more: Any) -> An
     for name in functools.WRAPPER_ASSIGNMENTS:
         setattr(new, name, getattr(fn, name))
     return new
+
+
+def adopt_parameters(fn: Any, definition: ast.FunctionDef) -> None:
+    """Gives `fn` the annotations and defaults that `definition` spells out."""
+    args = definition.args
+    fn.__annotations__ = {arg.arg: ast.unparse(arg.annotation) for arg in args.args if arg.annotation}
+    fn.__defaults__ = tuple(eval(ast.unparse(default), fn.__globals__) for default in args.defaults) or None

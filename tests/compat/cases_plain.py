@@ -109,3 +109,13 @@ def test_a_compiled_kernel_takes_descriptors_again(width):
     for _ in range(3):
         compiled[1, 1, 1](gluon_runtime.TensorDescriptor(second, [8, 16], [16, 1], [8, width], None))
     assert (second[:, :width] == 24).all() and (second[:, width:] == 3).all() and first.max() == 2
+
+
+def test_a_placeholder_takes_a_generated_kernels_parameters():
+    @triton.jit
+    def made():
+        pass
+
+    made._unsafe_update_src("def made(out, MODE: tl.constexpr, N: tl.constexpr = 5):\n    tl.store(out, N * len(MODE))")
+    made[(1,)](out := np.zeros(1, "int32"), "two")
+    assert out[0] == 15

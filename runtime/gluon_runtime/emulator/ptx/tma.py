@@ -63,7 +63,8 @@ class _Window:
         self.in_box = tuple(slice(start - first, stop - first) for first, start, stop in zip(corner, starts, stops))
         self.allocation: Allocation | None = None
         if min(self.shape) > 0:
-            self.address = tensor.address + sum(start * stride for start, stride in zip(starts, tensor.strides))
+            # Ragged descriptors reach their rows through huge strides, whose sum wraps around.
+            self.address = (tensor.address + sum(at * stride for at, stride in zip(starts, tensor.strides))) % 2**64
             span = sum((size - 1) * stride for size, stride in zip(self.shape, tensor.strides)) + tensor.element
             self.allocation = machine.memory.find(machine, self.address, span, verb, anchor=tensor.address)
 
