@@ -14,6 +14,7 @@ import pytest
 import gluon
 import paged_decode
 from gluon import kernels
+from gluon.kernels.flash import hopper_gradients
 from gluon.kernels.gemm import checks, hopper, routes
 from gluon.kernels.gemm.hopper_tiles import Tiling
 from gluon.kernels.gemm.problem import Problem
@@ -49,8 +50,6 @@ REPAIRED = {
     *(f"gemm/hopper: store_wait(0+1 #{number}" for number in (1, 2, 3)),
     "flash/hopper_forward: tma.store_wait(0) #2",
     "flash/hopper_forward: store_wait(0+1 #2",
-    "flash/hopper_gradients: tma.store_wait(0) #2",
-    "flash/hopper_gradients: store_wait(0+1 #2",
     "split_matmul: tma.store_wait(0) #2",
     "split_matmul: store_wait(0+1 #2",
     "gemm/blackwell: tma.store_wait(0) #1",
@@ -123,10 +122,16 @@ def hopper_forward(module):
 
 
 def backward(module):
-    for size, softcap in (256, 5), (128, 0):
-        q, lse = half(1, 1, 300, size), np.full((1, 1, 300), 30, "float32")
-        with with_kernel("hopper_backward", module, "backward_kernel"):
-            kernels.attention_backward(q, q, q, q, q, lse, softcap=softcap)
+    """Only the variant that has the change. Programs take several tiles, and each ring goes round."""
+
+    def is_changed(*names):
+        return any(getattr(module, name).src != getattr(hopper_gradients, name).src for name in names)
+
+    is_wide = is_changed("differentiate_changed", "wide_step", "compute_wide")
+    size = 256 if is_wide else 64 if is_changed("help_with_dq") else 128
+    q, lse = half(1, 3, 256, size), np.full((1, 3, 256), 30, "float32")
+    with with_kernel("hopper_backward", module, "backward_kernel"):
+        kernels.attention_backward(q, q, q, q, q, lse, softcap=5 * is_wide)
 
 
 def decode(module):

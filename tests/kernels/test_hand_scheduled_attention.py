@@ -6,7 +6,7 @@ import pytest
 import gluon
 import gluon.language as gl
 from gluon.kernels import flash_attn_backward, flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-from gluon.kernels.flash import checks, hopper, listing
+from gluon.kernels.flash import checks, hopper, hopper_backward, listing
 from support.attention import assert_accurate, each_sequence, normal
 from support.launches import recorded
 from support.tiles import on, pretend_multiprocessors
@@ -93,6 +93,23 @@ def test_packed_sequences_keep_to_themselves(size, variant, ran):
     results = by_q(out), by_q(lse, 1), by_q(dq), by_k(dk), by_k(dv)
     assert_accurate(results, by_q(q), by_k(k), by_k(v), by_q(dout), **options)
     ran("hopper", "hopper_backward")
+
+
+@pytest.mark.parametrize(
+    "sizes, variant, parts",
+    [
+        on("sm_90", (200, 200, 6, 6, 56), "causal", None),
+        on("sm_90", (330, 330, 5, 5, 80), "causal", None),
+        on("sm_90", (1400, 100, 4, 1, 64), "plain", 2),
+    ],
+)
+def test_the_backward_pass_shares_out_its_work(sizes, variant, parts, ran, monkeypatch):
+    """Spare warps open the later heads' records, and the queries of a lone block of keys are split."""
+    grids, choose = [], hopper_backward.choose_grid
+    monkeypatch.setattr(hopper_backward, "choose_grid", lambda *args: grids.append(choose(*args)) or grids[-1])
+    check_both_passes(*operands(*sizes), **VARIANTS[variant])
+    ran("hopper", "hopper_backward")
+    assert grids[0].parts == parts and (parts or grids[0].early < grids[0].families)
 
 
 def paged(caches, page):

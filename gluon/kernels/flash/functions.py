@@ -258,6 +258,8 @@ def _unstack(name: str, stacked: Any, rank: int, count: int) -> list[Any]:
     if len(stacked.shape) != rank or stacked.shape[-3] != count:
         outer = "tokens" if rank == 4 else "batch, length"
         raise ValueError(f"{name} must be [{outer}, {count}, heads, head size], not {(*stacked.shape,)}")
+    if hasattr(stacked, "unbind"):  # the gradient of each of torch's slices would fill a whole array
+        return [*stacked.unbind(-3)]
     return [stacked[..., i, :, :] for i in range(count)]
 
 

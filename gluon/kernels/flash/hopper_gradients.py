@@ -1,11 +1,11 @@
-"""Flash attention for Hopper: the kernels of the backward pass.
+"""Flash attention for Hopper: the kernel of the backward pass.
 
-A program owns a block of keys, keeps their dK and dV in registers, and streams all queries past them. It works on the
-transposed scores, so P and dS come out as the A operands that dV and dK need. Each step's share of dQ is added to a
-float32 array by TMA, in whatever order the programs get there.
+A program takes one tile of keys after another, and keeps their dK and dV in registers. It works on the transposed
+scores, so P and dS come out as the A operands that dV and dK need. Each step's share of dQ is added to the sums of
+hopper_ledger.py, in whatever order the programs get there.
 
-That array and the rows' statistics are kept in whole blocks, as padding.py numbers them. The last block of a packed
-sequence is pulled back as in hopper_keys.py. A row that repeats or pads gets an infinite exponent, and so no weight.
+Up to a head size of 128, each warpgroup has 64 keys of its own. dQ needs the dS of both, which so goes through a ring
+and is used a step late. Nothing else ties them together, and one has the tensor cores while the other finds its P.
 """
 
 from __future__ import annotations
@@ -15,185 +15,104 @@ from typing import Any, NamedTuple
 
 import gluon
 import gluon.language as gl
+from gluon.kernels.flash.hopper_key_tiles import NOWHERE, ROWS, Tiles, allocate_rings, load
 from gluon.kernels.flash.hopper_keys import accumulator_columns
-from gluon.kernels.flash.padding import first_block, owner_of
-from gluon.kernels.flash.rows import elements, load_rows, store_rows
-from gluon.kernels.flash.sequence import Sequence
-from gluon.kernels.flash.softmax import exponent_of
-from gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from gluon.kernels.flash.hopper_ledger import (
+    PIECE,
+    QUERIES,
+    anew,
+    close_records,
+    count_sums,
+    in_fragments,
+    open_records,
+    pulled_back,
+)
+from gluon.kernels.flash.rows import load_rows, store_rows
+from gluon.language.nvidia import hopper
+from gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from gluon.pipeline import Channel
 
-CHUNK = gl.constexpr(32)  # rows of a program in the kernels before and after
-NOWHERE = gl.constexpr(1 << 30)  # a row that TMA reads as zeros and does not write
-
-
-class Grid(NamedTuple):
-    batches: int
-    group: int  # query heads that share a head of k
-    query_blocks: int  # under one outer index and head
-    key_blocks: int
+MERGED = gl.constexpr(8)  # keys of a program of `merge_kernel`
 
 
 class Output(NamedTuple):
     """dk or dv."""
 
-    blocks: Any  # its descriptor
+    blocks: Any  # its descriptor, or None if `rows` has the float32 sums of each part
     rows: Any  # for packed sequences, whose ends TMA does not know, also its `Rows`
 
 
 @gluon.constexpr_function
-def mma_layout(rows, columns):
-    """For two warpgroups: one above the other if the tile is tall enough, else side by side."""
-    across = 128 // rows
-    return gl.NVMMADistributedLayout([3, 0], [8 // across, across], [16, columns // across, 16])
+def mma_layout(columns, warps):
+    """Two warpgroups in one partition stand side by side."""
+    return gl.NVMMADistributedLayout([3, 0], [4, warps // 4], [16, columns * 4 // warps, 16])
+
+
+@gluon.jit
+def zeros(columns: gl.constexpr):
+    return gl.zeros([ROWS, columns], gl.float32, mma_layout(columns, gl.num_warps()))
 
 
 @gluon.jit
 def product(a, b):
-    zeros = gl.zeros([a.shape[0], b.shape[1]], gl.float32, mma_layout(a.shape[0], b.shape[1]))
-    return warpgroup_mma(a, b, zeros, is_async=True)
+    return warpgroup_mma(a, b, zeros(b.shape[1]), is_async=True)
 
 
 @gluon.jit
-def shuffle_columns(x):
-    """Gives each thread of an accumulator 8 neighbouring columns, which it stores with no bank conflict.
-
-    The float32 dQ is kept in this order. A second shuffle undoes the first.
-    """
-    return x.reshape([x.shape[0], x.shape[1] // 32, 4, 4, 2]).permute([0, 1, 3, 2, 4]).reshape(x.shape)
-
-
-@gluon.jit
-def pulled_back(sequence, start, length, SIZE: gl.constexpr):
-    """The first row that is loaded for the block from `start`."""
-    return start if sequence.rules.extras.q_starts is None else min(start, length - SIZE)
+def scores_of(own, k, q):
+    """Starts their products."""
+    if own.tiling.depth < own.tiling.width:
+        k, q = [x.slice(0, own.tiling.depth, dim=1) for x in (k, q)]
+    return product(k, q.permute([1, 0]))
 
 
 @gluon.jit
-def corner(source, outer, head, start, row):
-    """The descriptors of packed inputs are fenced."""
-    return [outer, head, start, row, 0] if len(source.shape) == 5 else [outer, head, start + row, 0]
-
-
-@gluon.aggregate
-class Keys:
-    """This program's N keys. The queries that see them come in blocks of M."""
-
-    sequence: Sequence
-    head: gl.tensor
-    column: gl.tensor
-    group: gl.tensor
-    M: gl.constexpr
-    N: gl.constexpr
-
-    @gluon.jit
-    def heads(self):
-        return self.head * self.group, (self.head + 1) * self.group
-
-    @gluon.jit
-    def visits(self, head, MASKED: gl.constexpr):
-        """The blocks of queries, and the range of those that need the mask, or of the others."""
-        blocks = self.sequence.query_blocks(head, self.column, self.M, self.N)
-        masked = gl.where(self.is_whole(), blocks.masked, blocks.count)
-        return blocks, (0, masked) if MASKED else (masked, blocks.count)
-
-    @gluon.jit
-    def padded_row(self, row):
-        sequence, rules = self.sequence, self.sequence.rules
-        padded = first_block(rules.extras.q_starts, sequence.q_start, sequence.batch, self.M) * self.M + row
-        return padded if rules.listing is None else gl.where(row < sequence.queries, padded, NOWHERE)
-
-    @gluon.jit
-    def first_loaded(self):
-        return pulled_back(self.sequence, self.column, self.sequence.keys, self.N)
-
-    @gluon.jit
-    def columns(self, layout: gl.constexpr):
-        """The key in each row of a tile, or one past the last where there is none."""
-        columns = self.first_loaded() + gl.arange(0, self.N, gl.SliceLayout(1, layout))
-        if self.sequence.rules.extras.k_starts is not None:
-            columns = gl.where(columns < self.column, self.sequence.keys, columns)
-        return columns
-
-    @gluon.jit
-    def is_whole(self):
-        return self.column + self.N <= self.sequence.keys
-
-
-@gluon.jit
-def load_queries(own, ring, q, do, statistics, head, row):
-    sequence = own.sequence
-    first = pulled_back(sequence, row, sequence.queries, own.M)
-    if sequence.rules.listing is not None:  # a list may name blocks past the end
-        first = gl.where(row < sequence.queries, first, -own.M)
-    slot, ring = ring.acquire()
-    slot.commit()
-    for source, buffer in zip((q, do), slot.buffers):
-        tma.async_load(source, corner(source, sequence.q_outer, head, sequence.q_start, first), slot.full, buffer)
-    tma.async_load(statistics, [sequence.q_outer, head, 0, own.padded_row(row)], slot.full, slot.buffers[2])
-    return ring
-
-
-@gluon.jit
-def load(own, kv_ring, ring, q, k, v, do, statistics):
-    once, _ = kv_ring.acquire()
-    once.commit()
-    for source, buffer in zip((k, v), once.buffers):
-        at = corner(source, own.sequence.k_outer, own.head, own.sequence.k_start, own.first_loaded())
-        tma.async_load(source, at, once.full, buffer)
-    for MASKED in (True, False):
-        for head in range(*own.heads()):
-            blocks, steps = own.visits(head, MASKED)
-            for i in range(*steps):
-                ring = load_queries(own, ring, q, do, statistics, head, blocks.rising(i) * own.M)
-
-
-@gluon.jit
-def coordinates(own, products, row):
+def coordinates(own, products, block, INDEX: gl.constexpr):
     """The first query and the rows from there, and the keys."""
-    first, rows = accumulator_columns(pulled_back(own.sequence, row, own.sequence.queries, own.M), products)
-    return first, rows, own.columns(products.type.layout)[:, None]
+    start = pulled_back(own.sequence, block * QUERIES, own.sequence.queries, QUERIES)
+    first, rows = accumulator_columns(0, products)
+    return start + anew(first, own.column), rows, own.columns(INDEX, products.type.layout)[:, None]
 
 
 @gluon.jit
-def per_query(own, statistic, START: gl.constexpr = 0, END: gl.constexpr = None):
-    """Pieces of a statistic, as `gl.cat` takes them. A warpgroup's columns are never cut apart."""
-    PIECE: gl.constexpr = 32 if own.N == 128 else own.M
-    starts: gl.constexpr = gl.static_range(START * PIECE, own.M if END is None else END * PIECE, PIECE)
-    layout: gl.constexpr = gl.SliceLayout(0, mma_layout(own.N, own.M))
-    return [statistic.slice(start, PIECE).load(layout)[None, :] for start in starts]
+def per_query(statistic, START: gl.constexpr = 0, END: gl.constexpr = None):
+    """Parts of a statistic, as `gl.cat` takes them. A warpgroup's columns are never cut apart."""
+    PART: gl.constexpr = 8 * gl.num_warps()
+    starts: gl.constexpr = gl.static_range(START * PART, QUERIES if END is None else END * PART, PART)
+    layout: gl.constexpr = gl.SliceLayout(0, mma_layout(QUERIES, gl.num_warps()))
+    return [statistic.slice(start, PART).load(layout)[None, :] for start in starts]
 
 
 @gluon.jit
-def completed(own, statistic, pieces=()):
-    pieces = [*pieces, *per_query(own, statistic, len(pieces))]
-    return gl.cat(pieces, dim=1) if len(pieces) > 1 else pieces[0]
+def completed(statistic, parts=()):
+    parts = [*parts, *per_query(statistic, len(parts))]
+    return gl.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
 
 @gluon.jit
-def differentiate(own, k, v, slot, head, row, MASKED: gl.constexpr):
-    """P and dS. Only the first piece of each statistic is loaded before its wait: more would spill."""
+def differentiate_plain(own, k, v, slot, head, block, INDEX: gl.constexpr, MASKED: gl.constexpr):
+    """Only the first part of each statistic is loaded before its wait: more would spill."""
     q, do, statistics = slot.buffers
     exponents, delta = statistics.index(0), statistics.index(1)
-    products, dp = product(k, q.permute([1, 0])), product(v, do.permute([1, 0]))
-    early = per_query(own, exponents, END=1)
+    products, dp = scores_of(own, k, q), product(v, do.permute([1, 0]))
+    early = per_query(exponents, END=1)
     products = warpgroup_mma_wait(1, deps=[products])
+    p = gl.exp2(products * own.sequence.factor - completed(exponents, early))
     if MASKED:
-        first, rows, columns = coordinates(own, products, row)
-        products = gl.where(own.sequence.seeing(head, rows, columns, first), products, -math.inf)
-    p = gl.exp2(products * own.sequence.factor - completed(own, exponents, early))
-    early = per_query(own, delta, END=1)
+        first, rows, columns = coordinates(own, products, block, INDEX)
+        p = gl.where(own.sequence.seeing(head, rows, columns, first), p, 0)
+    early = per_query(delta, END=1)
     dp, p = warpgroup_mma_wait(0, deps=[dp, p])
-    ds = (p * (dp - completed(own, delta, early))).to(q.dtype)
+    ds = (p * (dp - completed(delta, early))).to(q.dtype)
     return p.to(q.dtype), ds
 
 
 @gluon.jit
-def differentiate_changed(own, k, v, slot, head, row, MASKED: gl.constexpr):
-    """The same for scores that are more than products. They need the registers of dP, which so comes after them."""
+def differentiate_changed(own, k, v, slot, head, block, INDEX: gl.constexpr, MASKED: gl.constexpr):
+    """For scores that are more than products. They need the registers of dP, which so comes after them."""
     sequence, (q, do, statistics) = own.sequence, slot.buffers
-    products = warpgroup_mma_wait(0, deps=[product(k, q.permute([1, 0]))])
-    (first, rows, columns), exponents = coordinates(own, products, row), completed(own, statistics.index(0))
+    products = warpgroup_mma_wait(0, deps=[scores_of(own, k, q)])
+    (first, rows, columns), exponents = coordinates(own, products, block, INDEX), completed(statistics.index(0))
     scores, slopes = sequence.scores_and_slopes(products, head, first + rows, columns)
     p = gl.exp2(scores * sequence.factor - exponents)
     if MASKED:
@@ -204,172 +123,249 @@ def differentiate_changed(own, k, v, slot, head, row, MASKED: gl.constexpr):
     # Nothing is in flight, but this wait keeps the arithmetic above the next product.
     p, sloped = warpgroup_mma_wait(0, deps=[p.to(q.dtype), (p * slopes).to(q.dtype)])
     dp = warpgroup_mma_wait(0, deps=[product(v, do.permute([1, 0]))])
-    return p, (sloped * (dp - completed(own, statistics.index(1)))).to(q.dtype)
+    return p, (sloped * (dp - completed(statistics.index(1)))).to(q.dtype)
 
 
 @gluon.jit
-def add_narrow(dk, dv, p, ds, inputs, buffers, dq, at):
-    """Each warpgroup has 64 keys of its own, so P and dS stay in its registers. `dq` is a descriptor."""
-    (q, do, k), (ds_buffer, dq_buffer) = inputs, buffers
-    operand = gl.DotOperandLayout(0, dk.type.layout, 2)
-    p_operand = gl.convert_layout(p, operand)
-    dv = warpgroup_mma(p_operand, do, dv, is_async=True)
-    ds_buffer.store(ds)
-    fence_async_shared()
-    tma.store_wait(0)  # here, so that one barrier serves both buffers
-    dq_share = product(ds_buffer.permute([1, 0]), k)
-    ds_operand = gl.convert_layout(ds, operand)
-    dk = warpgroup_mma(ds_operand, q, dk, is_async=True)
-    dq_share, dv, _ = warpgroup_mma_wait(1, deps=[dq_share, dv, p_operand])
-    dq_buffer.store(shuffle_columns(dq_share))
-    fence_async_shared()
-    tma.async_atomic_add(dq, [*at, 0], dq_buffer)
-    dk, _ = warpgroup_mma_wait(0, deps=[dk, ds_operand])
-    return dk, dv
+def differentiate(own, *args):
+    """P and dS."""
+    function = differentiate_changed if own.sequence.rules.settings.kind.changes_scores else differentiate_plain
+    return function(own, *args)
 
 
 @gluon.jit
-def add_wide(dk, dv, p, ds, inputs, buffers, dq, at):
-    """The warpgroups share 64 keys and take half the columns each. No buffer for dQ fits, so `dq` is `Rows`."""
-    (q, do, k), (ds_buffer, p_buffer), (outer, head, row) = inputs, buffers, at
+def store(own, output, staging, result, INDEX: gl.constexpr):
+    sequence = own.sequence
+    if output.blocks is not None and (output.rows is None or own.is_whole()):
+        tma.store_wait(0)
+        staging.store(result.to(staging.dtype))
+        fence_async_shared()
+        row = sequence.k_start + own.column + INDEX * ROWS
+        tma.async_store(output.blocks, [sequence.k_outer, own.head, row, 0], staging)
+    else:
+        columns = own.columns(INDEX, result.type.layout)
+        outer = sequence.k_outer if own.grid.parts is None else sequence.k_outer * own.grid.parts + own.part
+        store_rows(output.rows, outer, own.head, sequence.k_start + columns, columns < sequence.keys, result)
+
+
+@gluon.aggregate
+class Adder:
+    """Finds a piece of dQ's columns from the ring of dS, and adds it to a record."""
+
+    sums: gl.base_value
+    staging: gl.shared_memory_descriptor
+    piece: gl.constexpr
+
+    @staticmethod
+    @gluon.jit
+    def of(sums, piece: gl.constexpr):
+        return Adder(sums, gl.allocate_shared_memory(gl.float32, sums.block_shape[1:], sums.layout), piece)
+
+    @gluon.jit
+    def start(self, reader, k):
+        slot, reader = reader.wait()
+        return product(slot.buffer.permute([1, 0]), k.slice(self.piece * PIECE, PIECE, dim=1)), slot, reader
+
+    @gluon.jit
+    def send(self, share, record):
+        tma.store_wait(0)
+        self.staging.store(in_fragments(share).reshape(self.staging.shape))
+        fence_async_shared()
+        tma.async_atomic_add(self.sums, [record, self.piece * self.staging.shape[0], 0], self.staging)
+
+    @gluon.jit
+    def add(self, reader, k, record):
+        share, slot, reader = self.start(reader, k)
+        share = warpgroup_mma_wait(0, deps=[share])
+        slot.release()
+        self.send(share, record)
+        return reader
+
+
+@gluon.jit
+def help_with_dq(tiles, rings, reader, sums):
+    """The third warpgroup."""
+    (places, kv_ring, _), adder = rings, Adder.of(sums, 0)
+    place, places = tiles.take(places)
+    while place[0] >= 0:
+        own, (kv_slot, kv_ring) = tiles.at(place), kv_ring.wait()
+        for turn in range(2):
+            for head in range(*own.heads()):
+                blocks, steps = own.visits(head, turn == 0)
+                for i in range(*steps):
+                    reader = adder.add(reader, kv_slot.buffer, own.record(head, blocks.rising(i)))
+        kv_slot.release()
+        tiles.report(own.family())
+        place, places = tiles.take(places)
+
+
+@gluon.aggregate
+class Warpgroup:
+    """One of two with keys of their own. If it has an `adder`, it finds a piece of dQ too, a step late.
+
+    `behind` holds the ring of dS to read, and the record of the last step. Between tiles that is instead `-2 - family`:
+    the last tile is reported in the next one's first step, when its sums have long arrived.
+    """
+
+    tiles: Tiles
+    adder: Any
+    index: gl.constexpr
+
+    @gluon.jit
+    def catch_up(self, behind, k):
+        reader, record = behind
+        if record >= 0:
+            reader = self.adder.add(reader, k, record)
+        else:
+            self.tiles.report(-2 - record)
+        return reader
+
+    @gluon.jit
+    def step(self, own, state, operands, head, block, MASKED: gl.constexpr):
+        """A step that is not masked is never the first, so it can find the last one's dQ under its own products."""
+        (ring, writer, behind, dk, dv), (k, v, whole_k) = state, operands
+        OVERLAPS: gl.constexpr = self.adder is not None and not MASKED
+        slot, ring = ring.wait()
+        p, ds = differentiate(own, k, v, slot, head, block, self.index, MASKED)
+        operand: gl.constexpr = gl.DotOperandLayout(0, dk.type.layout, 2)
+        p_operand, ds_operand = gl.convert_layout(p, operand), gl.convert_layout(ds, operand)
+        if OVERLAPS:
+            share, last, reader = self.adder.start(behind[0], whole_k)
+        dv = warpgroup_mma(p_operand, slot.buffers[1], dv, is_async=True)
+        dk = warpgroup_mma(ds_operand, slot.buffers[0], dk, is_async=True)
+        writer = self.publish(writer, ds)
+        if OVERLAPS:
+            share = warpgroup_mma_wait(2, deps=[share])
+            last.release()
+            self.adder.send(share, behind[1])
+        dk, dv, _, _ = warpgroup_mma_wait(0, deps=[dk, dv, p_operand, ds_operand])
+        slot.release()
+        if self.adder is not None:
+            behind = reader if OVERLAPS else self.catch_up(behind, whole_k), own.record(head, block)
+        return ring, writer, behind, dk, dv
+
+    @gluon.jit
+    def publish(self, writer, ds):
+        slot, writer = writer.acquire()
+        slot.buffer.slice(self.index * ROWS, ROWS).store(ds)
+        fence_async_shared()
+        mbarrier.arrive_per_warp(slot.full)
+        return writer
+
+    @gluon.jit
+    def tile(self, own, state, kv_slot, outputs, staging):
+        k, v = [x.slice(self.index * ROWS, ROWS) for x in kv_slot.buffers]
+        k = k.load(gl.DotOperandLayout(0, mma_layout(QUERIES, 4), 2)) if own.tiling.held > 0 else k
+        v = v.load(gl.DotOperandLayout(0, mma_layout(QUERIES, 4), 2)) if own.tiling.held > 1 else v
+        state = *state, zeros(k.shape[1]), zeros(v.shape[1])
+        for MASKED in (True, False):  # outermost, so that the loops do not hold each other's addresses in registers
+            for head in range(*own.heads()):
+                blocks, steps = own.visits(head, MASKED)
+                for i in range(*steps):
+                    state = self.step(own, state, (k, v, kv_slot.buffer), head, blocks.rising(i), MASKED)
+        ring, writer, behind, dk, dv = state
+        store(own, outputs[1], staging, dv, self.index)
+        if self.adder is not None:
+            behind = self.catch_up(behind, kv_slot.buffer), -2 - own.family()
+        kv_slot.release()
+        store(own, outputs[0], staging, dk * own.sequence.true_scale(), self.index)
+        return ring, writer, behind
+
+    @gluon.jit
+    def run(self, rings, ds_ring, outputs):
+        (places, kv_ring, ring), tiles = rings, self.tiles
+        keys = kv_ring.buffers[0]
+        shape: gl.constexpr = ROWS, tiles.tiling.width
+        if tiles.tiling.width == PIECE:
+            staging = gl.allocate_shared_memory(keys.dtype, shape, keys.layout)
+        else:  # no other memory is left
+            staging = self.adder.staging._reinterpret(keys.dtype, shape, keys.layout)
+        state = ring, ds_ring, (ds_ring, -1)
+        place, places = tiles.take(places)
+        while place[0] >= 0:
+            own, (kv_slot, kv_ring) = tiles.at(place), kv_ring.wait()
+            state = self.tile(own, state, kv_slot, outputs, staging)
+            place, places = tiles.take(places)
+        if self.adder is not None:
+            tiles.report(-2 - state[2][1])
+
+
+@gluon.jit
+def wide_step(own, state, kv, buffers, ledger, head, block, MASKED: gl.constexpr):
+    """Each warpgroup needs all of P and dS. No buffer for dQ fits, so the threads add it."""
+    (ring, dk, dv), (k, v), (p_buffer, ds_buffer) = state, kv, buffers
+    slot, ring = ring.wait()
+    p, ds = differentiate(own, k, v, slot, head, block, 0, MASKED)
     ds_buffer.store(ds)
     p_buffer.store(p)
     fence_async_shared()
-    dq_share = product(ds_buffer.permute([1, 0]), k)
-    dv = warpgroup_mma(p_buffer, do, dv, is_async=True)
-    dk = warpgroup_mma(ds_buffer, q, dk, is_async=True)
-    dq_share = shuffle_columns(warpgroup_mma_wait(2, deps=[dq_share]))
-    rows = row + gl.arange(0, dq_share.shape[0], gl.SliceLayout(1, dq_share.type.layout))
-    pointers, mask = elements(dq, outer, head, rows, rows < NOWHERE)
-    gl.atomic_add(pointers, dq_share, mask, "relaxed")
-    return warpgroup_mma_wait(0, deps=[dk, dv])
-
-
-@gluon.jit
-def step(own, state, kv, buffers, dq, head, row, MASKED: gl.constexpr):
-    (ring, dk, dv), (k, v) = state, kv
-    slot, ring = ring.wait()
-    gradients = differentiate_changed if own.sequence.rules.settings.kind.changes_scores else differentiate
-    p, ds = gradients(own, k, v, slot, head, row, MASKED)
-    inputs, at = (*slot.buffers[:2], k), (own.sequence.q_outer, head, own.padded_row(row))
-    dk, dv = (add_narrow if own.N == 128 else add_wide)(dk, dv, p, ds, inputs, buffers, dq, at)
+    share = product(ds_buffer.permute([1, 0]), k)
+    dv = warpgroup_mma(p_buffer, slot.buffers[1], dv, is_async=True)
+    dk = warpgroup_mma(ds_buffer, slot.buffers[0], dk, is_async=True)
+    share, record = in_fragments(warpgroup_mma_wait(2, deps=[share])), own.record(head, block)
+    offsets = gl.arange(0, share.numel, share.type.layout)
+    mask = own.sequence.rules.listing is None or record < NOWHERE
+    if count_sums(ledger.dq.form) < share.numel:
+        mask &= offsets < count_sums(ledger.dq.form)
+    gl.atomic_add(gl.multiple_of(ledger.sums, 16) + record.to(gl.int64) * share.numel + offsets, share, mask, "relaxed")
+    dk, dv = warpgroup_mma_wait(0, deps=[dk, dv])
     slot.release()
     return ring, dk, dv
 
 
 @gluon.jit
-def store(own, outputs, buffers, results):
+def compute_wide(tiles, rings, ledger, outputs):
     """dK and dV go out through the buffers of K and V."""
-    sequence = own.sequence
-    if outputs[0].rows is None or own.is_whole():
-        for buffer, result in zip(buffers, results):
-            buffer.store(result.to(buffer.dtype))
-        fence_async_shared()
-        for output, buffer in zip(outputs, buffers):
-            tma.async_store(output.blocks, [sequence.k_outer, own.head, sequence.k_start + own.column, 0], buffer)
+    (places, kv_ring, ring), layout = rings, gl.NVMMASharedLayout(128, 16)
+    buffers = [gl.allocate_shared_memory(ring.buffers[0].dtype, [ROWS, QUERIES], layout) for _ in gl.static_range(2)]
+    place, places = tiles.take(places)
+    while place[0] >= 0:
+        own, (kv_slot, kv_ring) = tiles.at(place), kv_ring.wait()
+        k, v = kv_slot.buffers
+        state = ring, zeros(k.shape[1]), zeros(v.shape[1])
+        for MASKED in (True, False):
+            for head in range(*own.heads()):
+                blocks, steps = own.visits(head, MASKED)
+                for i in range(*steps):
+                    state = wide_step(own, state, (k, v), buffers, ledger, head, blocks.rising(i), MASKED)
+        ring, dk, dv = state
+        store(own, outputs[0], k, dk * own.sequence.true_scale(), 0)
+        store(own, outputs[1], v, dv, 0)
+        tma.store_wait(0)
+        kv_slot.release()
+        place, places = tiles.take(places)
+
+
+@gluon.jit(do_not_specialize=["outputs", "ledger", "rules", "grid"])
+def backward_kernel(sources, sums, outputs, ledger, rules, grid, T: gl.constexpr):
+    """`sums` is the descriptor of the ledger's."""
+    tiles, rings = Tiles(rules, grid, ledger.counters, T), allocate_rings(sources, T)
+    if T.is_wide:
+        partitions = [(compute_wide, (tiles, rings, ledger, outputs))]
     else:
-        for output, result in zip(outputs, results):
-            columns = own.columns(result.type.layout)
-            store_rows(
-                output.rows, sequence.k_outer, own.head, sequence.k_start + columns, columns < sequence.keys, result
-            )
-    tma.store_wait(0)
+        shape: gl.constexpr = [2 + T.has_helper, T.keys, QUERIES]
+        ds = gl.allocate_shared_memory(sources.q.dtype, shape, gl.NVMMASharedLayout(128, 16))
+        ds_ring, partitions = Channel.over([ds], 4 * T.adders, producers=8), []
+        for index in gl.static_range(2):
+            warpgroup = Warpgroup(tiles, None if T.has_helper or index >= T.adders else Adder.of(sums, index), index)
+            partitions += [(warpgroup.run, (rings, ds_ring, outputs))]
+    if T.has_helper:
+        partitions += [(help_with_dq, (tiles, rings, ds_ring, sums))]
+    if T.has_spares:
+        partitions += [(open_records, (ledger, rules, grid)), (close_records, (ledger, rules, grid, T.adders))]
+    hopper.grid_dependency_wait()
+    hopper.launch_dependents()
+    gl.warp_specialize([*partitions, (load, (tiles, rings, sources))], T.workers[0], T.workers[1])
 
 
-@gluon.jit
-def compute(own, kv_ring, ring, dq, outputs):
-    slot, _ = kv_ring.wait()
-    k, v = slot.buffers
-    ds_buffer = gl.allocate_shared_memory(k.dtype, [own.N, own.M], gl.NVMMASharedLayout(128, 16))
-    if own.N == 128:
-        buffers = ds_buffer, gl.allocate_shared_memory(gl.float32, dq.block_shape[2:], dq.layout)
-    else:
-        buffers = ds_buffer, gl.allocate_shared_memory(k.dtype, ds_buffer.shape, ds_buffer.layout)
-    dk, dv = [gl.zeros(x.shape, gl.float32, mma_layout(*x.shape)) for x in (k, v)]
-    state = ring, dk, dv
-    for MASKED in (True, False):  # outermost, so that the two loops do not hold each other's addresses in registers
-        for head in range(*own.heads()):
-            blocks, steps = own.visits(head, MASKED)
-            for i in range(*steps):
-                state = step(own, state, (k, v), buffers, dq, head, blocks.rising(i) * own.M, MASKED)
-    _, dk, dv = state
-    store(own, outputs, (k, v), (dk * own.sequence.true_scale(), dv))
-
-
-@gluon.jit(do_not_specialize=["dq", "outputs", "rules", "grid"])
-def backward_kernel(q, k, v, do, statistics, dq, outputs, rules, grid):
-    M: gl.constexpr = q.block_shape[-2]
-    N: gl.constexpr = k.block_shape[-2]
-    number, block = gl.program_id(0) // grid.key_blocks, gl.program_id(0) % grid.key_blocks
-    outer, head = number // k.shape[1], number % k.shape[1]
-    batch, column = owner_of(block, outer, rules.extras.k_starts, grid.batches, k.shape[2], N)
-    own = Keys(Sequence.find(rules, batch, head), head, column, grid.group, M, N)
-    kv_ring, ring = Channel.allocate(1, [k, v], 8), Channel.allocate(2, [q, do, statistics], 8)
-    gl.warp_specialize(
-        [(compute, (own, kv_ring, ring, dq, outputs)), (load, (own, kv_ring, ring, q, k, v, do, statistics))],
-        worker_num_warps=[1],
-        worker_num_regs=[24 if N == 128 else 40],
-    )
-
-
-@gluon.aggregate
-class Chunk:
-    """The rows of a workspace that this program takes. They start at `offset` in the block of queries from `row`."""
-
-    sequence: Sequence
-    head: gl.tensor
-    row: gl.tensor
-    offset: gl.tensor
-    M: gl.constexpr
-
-    @staticmethod
-    @gluon.jit
-    def of_program(rules, grid, M: gl.constexpr):
-        number, offset = gl.program_id(0) // (M // CHUNK), gl.program_id(0) % (M // CHUNK) * CHUNK
-        number, block, settings = number // grid.query_blocks, number % grid.query_blocks, rules.settings
-        starts, outer = rules.extras.q_starts, number // settings.heads
-        batch, row = owner_of(block, outer, starts, grid.batches, settings.q_shape[1], M)
-        return Chunk(Sequence.find(rules, batch, 0), number % settings.heads, row, offset, M)
-
-    @gluon.jit
-    def queries(self, layout: gl.constexpr):
-        """The query in each row, and whether there is one."""
-        first = pulled_back(self.sequence, self.row, self.sequence.queries, self.M) + self.offset
-        rows = first + gl.arange(0, CHUNK, gl.SliceLayout(1, layout))
-        return rows, (rows >= self.row) & (rows < self.sequence.queries)
-
-    @gluon.jit
-    def sums(self, sums, WIDTH: gl.constexpr):
-        layout: gl.constexpr = gl.blocked_layout_for([CHUNK, WIDTH], gl.float32)
-        rows, columns = gl.arange(0, CHUNK, gl.SliceLayout(1, layout)), gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
-        return sums + gl.program_id(0).to(gl.int64) * (CHUNK * WIDTH) + (rows[:, None] * WIDTH + columns[None, :])
-
-
-@gluon.jit(do_not_specialize=["o", "do", "lse", "dlse", "rules", "grid"])
-def prepare_kernel(o, do, lse, dlse, statistics, sums, rules, grid, M: gl.constexpr, WIDTH: gl.constexpr):
-    """Puts each row's exponent and its `o . do` where one TMA load finds both, and clears dQ."""
-    chunk, layout = Chunk.of_program(rules, grid, M), gl.blocked_layout_for([CHUNK, o.form.width], gl.float16)
-    sequence, (rows, valid) = chunk.sequence, chunk.queries(layout)
-    at, statistic = (
-        (sequence.q_outer, chunk.head, sequence.q_start + rows, valid),
-        sequence.statistic_at(chunk.head, rows),
-    )
-    delta = gl.sum(load_rows(o, *at).to(gl.float32) * load_rows(do, *at), 1)
-    if dlse is not None:
-        delta -= gl.load(dlse + statistic, valid, 0.0)
-    padded, first = grid.query_blocks * M, gl.program_id(0).to(gl.int64) * CHUNK
-    statistics += (
-        first + gl.program_id(0) // (padded // CHUNK) * padded.to(gl.int64) + gl.arange(0, CHUNK, rows.type.layout)
-    )
-    gl.store(statistics, exponent_of(gl.load(lse + statistic, valid, -math.inf)))
-    gl.store(statistics + padded, delta)
-    gl.store(chunk.sums(sums, WIDTH), 0.0)
-
-
-@gluon.jit(do_not_specialize=["dq", "rules", "grid"])
-def finish_kernel(sums, dq, rules, grid, M: gl.constexpr):
-    chunk, layout = Chunk.of_program(rules, grid, M), gl.blocked_layout_for([CHUNK, dq.form.width], gl.float16)
-    sequence, (rows, valid) = chunk.sequence, chunk.queries(layout)
-    result = (gl.load(chunk.sums(sums, dq.form.width)) * sequence.true_scale()).to(dq.array.dtype.element_ty)
-    result = gl.convert_layout(shuffle_columns(result), layout)
-    store_rows(dq, sequence.q_outer, chunk.head, sequence.q_start + rows, valid, result)
+@gluon.jit(choose_layouts=True, do_not_specialize=["pairs", "parts", "heads", "keys"])
+def merge_kernel(pairs, parts, heads, keys):
+    """Adds up the parts of dK and dV."""
+    blocks = gl.cdiv(keys, MERGED)
+    family, rows = gl.program_id(0) // blocks, gl.program_id(0) % blocks * MERGED + gl.arange(0, MERGED)
+    outer, at = family // heads, (family % heads, rows, rows < keys)
+    for shares, result in pairs:
+        total = load_rows(shares, outer * parts, *at)
+        for part in range(1, parts):
+            total += load_rows(shares, outer * parts + part, *at)
+        store_rows(result, outer, *at, total)

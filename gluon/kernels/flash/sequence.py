@@ -202,7 +202,8 @@ class Sequence:
     def seeing(self, head, rows, columns, first):
         """`visible`, for rows that count from the query `first`. It suits a thread with many queries and few keys."""
         settings, level = self.rules.settings, columns - self.shift - first
-        seen = rows >= gl.where(columns < self.keys, 0 if settings.right is None else level - settings.right, 1 << 30)
+        past = (self.keys - 1 - columns) >> 31 & 1 << 30  # a select would be repeated for each score
+        seen = rows >= (past if settings.right is None else gl.maximum(level - settings.right, past))
         if settings.left is not None:
             seen = seen & (rows <= level + settings.left)
         if settings.mask_mod is not None:
