@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from gluon.core.vendors import find_vendor
 from gluon.ir.backend import Compiled, Options
@@ -89,7 +89,7 @@ class CompiledKernel(Kernel):
         from gluon.compiler.descriptors import unpacker_for
 
         unpack = unpacker_for(with_tma=not isinstance(binding[-1], Fixed))
-        return Unpacked(unpack, super()._match(name, binding, unpack(value), params, out))
+        return Unpacked(unpack, cast(list[Plan], super()._match(name, binding, unpack(value), params, out)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledKernel, (self._compiled, self.signature, self.asm, self.options, self.hash, self._compile_timed)

@@ -8,7 +8,7 @@ from typing import Any
 from gluon.core.dtypes import DType, float32, integer
 from gluon.core.errors import CompilationError
 from gluon.language import expect
-from gluon.language.arithmetic import add, and_, compare, maximum, minimum, or_, sub, where, xor
+from gluon.language.arithmetic import add, and_, compare, maximum, minimum, or_, rshift, sub, where, xor
 from gluon.language.casts import convert, reinterpret
 from gluon.language.collectives import gather
 from gluon.language.constants import Tuple
@@ -20,8 +20,8 @@ from gluon.layouts import gf2
 
 def _mirrored(bits: tensor) -> tensor:
     """Floats order like their bits once the negative ones are mirrored. Mirroring twice restores them."""
-    width = bits.dtype.primitive_bitwidth
-    return xor(bits, and_(bits >> width - 1, (1 << width - 1) - 1))
+    magnitude = (1 << bits.dtype.primitive_bitwidth - 1) - 1
+    return xor(bits, and_(rshift(bits, bits.dtype.primitive_bitwidth - 1), magnitude))
 
 
 def _negative_nans(dtype: DType) -> int:
