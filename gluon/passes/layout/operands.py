@@ -10,6 +10,7 @@ from collections.abc import Container, Mapping
 from math import prod
 
 from gluon.core.errors import CompilationError
+from gluon.ir import ops
 from gluon.ir.backend import Site
 from gluon.ir.declare import Trait
 from gluon.ir.nodes import Op, Value
@@ -53,6 +54,8 @@ def pays_in_place(
             return False
         if op is not None and op in staged:
             extra += INSTRUCTION * (_reads(value.type, wanted, staged[op]) - share * value.type.dtype.itemsize / 16)
+        elif op is not None and op.kind is ops.convert_layout:  # only room for a conversion
+            pending.append((op.operands[0], wanted))
         elif op is None or not is_pure(op) or not (op.kind.layouts or op.kind.traits & Trait.SAME_RESULTS):
             return False
         elif source := across(op, False, wanted) if op.kind.layouts else wanted:
