@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
+import textwrap
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 
 def _inner_code(code: CodeType, name: str) -> CodeType:
     return [each for each in code.co_consts if isinstance(each, CodeType) and each.co_name == name][-1]
+
+
+def definition_of(fn: Any) -> ast.FunctionDef | None:
+    """With the lines of its file, or None for a lambda or a function without source."""
+    try:
+        lines, first = inspect.getsourcelines(fn)
+        definition = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))), first - 1).body[0]
+    except (OSError, SyntaxError):
+        return None
+    return definition if isinstance(definition, ast.FunctionDef) else None
 
 
 def redefine(fn: Any, definition: ast.FunctionDef, file: str, **more: Any) -> Any:

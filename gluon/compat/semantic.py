@@ -9,14 +9,13 @@ import ast
 import functools
 import inspect
 import operator
-import textwrap
 from collections.abc import Callable
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import gluon
 import gluon.language as gl
-from gluon.compat.redefining import redefine
+from gluon.compat.redefining import definition_of, redefine
 from gluon.language import context
 from gluon.language.constants import unwrap
 from gluon.layouts import Layout
@@ -136,12 +135,7 @@ class _Rerouter(ast.NodeTransformer):
 @functools.cache
 def _rerouted(fn: Any) -> Any:
     fn = inspect.unwrap(fn)
-    try:
-        lines, first = inspect.getsourcelines(fn)
-        definition = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))), first - 1).body[0]
-    except (OSError, SyntaxError):
-        return fn
-    if not isinstance(definition, ast.FunctionDef):
+    if (definition := definition_of(fn)) is None:
         return fn
     return redefine(fn, _Rerouter().visit(definition), fn.__code__.co_filename, _gluon_call=_call)
 

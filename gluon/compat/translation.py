@@ -10,6 +10,7 @@ from typing import Any
 import gluon
 import gluon.language as gl
 from gluon.compat import names, pointers, semantic
+from gluon.compat.redefining import definition_of, redefine
 from gluon.language.constants import translators
 from gluon_runtime import TensorDescriptor
 
@@ -105,7 +106,16 @@ def _translate_aggregate(made: type) -> Any:
 def _translate_function(fn: Any, is_constexpr: bool, noinline: bool) -> Any:
     if _is_tritons(fn) and not fn.__module__.startswith("triton.tools."):  # it is written against Triton's internals
         return _counterpart(fn, None)
-    return gluon.constexpr_function(fn) if is_constexpr else gluon.jit(fn, noinline=noinline)
+    if not is_constexpr:
+        return gluon.jit(fn, noinline=noinline)
+    if "isinstance" in fn.__code__.co_names and (definition := definition_of(fn)):
+        fn = redefine(fn, definition, fn.__code__.co_filename, isinstance=_is_instance_of_either)
+    return gluon.constexpr_function(fn)
+
+
+def _is_instance_of_either(value: Any, classes: Any) -> bool:
+    """A constexpr function runs as plain Python, so it sees Triton's classes, but is given our values."""
+    return isinstance(value, (classes, translate(classes)))
 
 
 def _counterpart(value: Any, default: Any) -> Any:

@@ -119,3 +119,19 @@ def test_a_placeholder_takes_a_generated_kernels_parameters():
     made._unsafe_update_src("def made(out, MODE: tl.constexpr, N: tl.constexpr = 5):\n    tl.store(out, N * len(MODE))")
     made[(1,)](out := np.zeros(1, "int32"), "two")
     assert out[0] == 15
+
+
+@triton.constexpr_function
+def kind_of(value):
+    return 1 if isinstance(value, tl.tensor) else 2 if isinstance(value, (str, tl.tensor_descriptor)) else 0
+
+
+@triton.jit
+def kinds(x):
+    desc = tl.make_tensor_descriptor(x, [1, 16], [16, 1], [1, 16])
+    tl.store(x, kind_of(x) * 100 + kind_of(desc) * 10 + kind_of(7))
+
+
+def test_a_constexpr_function_knows_the_classes_of_values():
+    kinds[(1,)](x := np.zeros(16, "int32"))
+    assert x[0] == 120
