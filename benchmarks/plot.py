@@ -5,11 +5,13 @@ import statistics
 from html import escape
 
 WIDTH, LEFT, RIGHT, TOP, LINE = 800, 230, 730, 58, 36
-TICKS = (0.8, 1, 1.25, 1.5, 2, 3, 4, 6)
+TICKS = (0.6, 0.8, 1, 1.25, 1.5, 2, 3, 4, 6)
 INK, FAINT, DOT = "#1f2328", "#656d76", "#0969da"
 
 
 def _x(ratio: float) -> float:
+    """A ratio beyond the axis is drawn at its end."""
+    ratio = min(max(ratio, TICKS[0]), TICKS[-1])
     return LEFT + (RIGHT - LEFT) * math.log(ratio / TICKS[0]) / math.log(TICKS[-1] / TICKS[0])
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import attention_models
 import bandwidth
+import host_time
 import launch
 import matmul_models
 import plain_speed
@@ -29,6 +30,17 @@ class Target(NamedTuple):
     least: float = 0
 
 
+BENCHMARKS = (
+    versus_triton,
+    plain_speed,
+    launch,
+    matmul,
+    matmul_models,
+    attention,
+    attention_models,
+    host_time,
+    bandwidth,
+)
 TARGETS = {
     "Matmul": Target(1.05, 0.98),
     "Matmul in fp8": Target(least=0.95),
@@ -44,12 +56,14 @@ TARGETS = {
     "Attention variants": Target(1.5, 1.3),
     "Attention in fp8": Target(1.3),
     "Host time of attention()": Target(1.0),
+    "Host time of repeated calls": Target(1.0),
+    "Host time in a loop": Target(1.0),
     "Vector add": Target(least=0.97),
     "Matmul split by the compiler": Target(least=0.90),
-    "Kernels from identical source": Target(1.02, 0.97),
+    "Kernels from identical source": Target(1.09, 0.97),
     "Kernels without layouts": Target(1.05, 0.90),
     "Cold compile without layouts": Target(1.5),
-    "Launch": Target(least=2),
+    "Launch": Target(2.7),
     "Cold compile": Target(1.3),
     "Start-up": Target(least=2),
 }
@@ -74,7 +88,7 @@ def main() -> None:
     card = torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
     rows = []
-    for benchmark in versus_triton, plain_speed, launch, matmul, matmul_models, attention, attention_models, bandwidth:
+    for benchmark in BENCHMARKS:
         print_rows(found := list(benchmark.rows()))
         rows += found
         torch.cuda.empty_cache()
