@@ -101,14 +101,13 @@ class Access:
         return groups if len(done) == len(index) else None
 
 
-def _divide(place: Placement, instruction: Instruction) -> tuple[list[int], list[int]] | None:
-    """The offsets of the instruction's register bits and of its address bits, if it applies."""
+def _divide(place: Placement, held: gf2.Basis, instruction: Instruction) -> tuple[list[int], list[int]] | None:
+    """The offsets of the instruction's register bits and address bits, if it applies. `held` spans the registers."""
     size = 1 << len(instruction.chunk)
     if size > 1 and size * place.itemsize > place.max_run:
         return None
     if place.others & size - 1 or any(interval < size or amount % size for interval, amount in place.padding):
         return None
-    held = gf2.Basis(place.register)
     offsets: dict[Source, int] = {("lane", bit): offset for bit, offset in enumerate(place.lane)}
     for bit, source in enumerate(instruction.chunk):
         if offsets.setdefault(source, 1 << bit) != 1 << bit or (source[0] == "register" and 1 << bit not in held):
@@ -136,11 +135,11 @@ def _passes(place: Placement, address: Sequence[int], chunk_bytes: int, banks: i
 
 def accesses(place: Placement, instructions: Sequence[Instruction], banks: int = 32) -> Iterator[Access]:
     """Each instruction that applies."""
-    register_bits = len(gf2.Basis(place.register))
+    held = gf2.Basis(place.register)
     for instruction in instructions:
-        if found := _divide(place, instruction):
+        if found := _divide(place, held, instruction):
             phases, conflicts = _passes(place, found[1], place.itemsize << len(instruction.chunk), banks)
-            count = 1 << register_bits - instruction.register_bits
+            count = 1 << len(held) - instruction.register_bits
             yield Access(instruction, tuple(found[0]), tuple(found[1]), count, conflicts, phases * conflicts)
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from gluon.layouts import gf2
 from gluon.layouts.access import BANK_BYTES, VECTOR_BYTES, Access, Instruction, Placement, ranked_accesses
@@ -66,17 +66,21 @@ class Staged:
     def scratch_elements(self) -> int:
         return 1 << len(self.order)
 
+    @cached_property
+    def _basis(self) -> gf2.Basis:
+        return gf2.Basis(self.order + self.rounds + self.ctas)
+
     def locate(self, indices: Sequence[int]) -> list[tuple[int, int, int]]:
         """The offset, round and CTA of each flat index."""
-        basis = gf2.Basis(self.order + self.rounds + self.ctas)
         found = []
         for index in indices:
-            rest, offset = divmod(basis.solve(index) or 0, self.scratch_elements)
+            rest, offset = divmod(self._basis.solve(index) or 0, self.scratch_elements)
             found.append((offset, rest & (1 << len(self.rounds)) - 1, rest >> len(self.rounds)))
         return found
 
     def offsets(self, indices: Sequence[int]) -> tuple[int, ...]:
-        return tuple(offset for offset, _, _ in self.locate(indices))
+        solve, size = self._basis.solve, self.scratch_elements
+        return tuple([(solve(index) or 0) % size for index in indices])
 
     def placement(self, layout: LinearLayout, itemsize: int) -> Placement:
         registers = tuple(gf2.independent(self.offsets(layout["register"])))
