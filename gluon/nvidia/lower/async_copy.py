@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gluon.codegen.lower.memory import access_width
 from gluon.codegen.lower.shared import Transfer, place_tile
-from gluon.codegen.values import TRUE, Reg, Tile, i32
+from gluon.codegen.values import TRUE, Reg, Tile
 from gluon.core.errors import CompilationError
 from gluon.ir import ops
 from gluon.ir.nodes import Op
@@ -46,7 +46,7 @@ def _copy(e: NvidiaEmitter, op: Op, pointers: Tile, view: Tile, masks: Tile | No
             asm, mask = Asm(e), masks[registers[0]] if masks else TRUE
             operands = f"{asm.shared(offset)}, {asm.address(pointers[registers[0]])}, {size}"
             if fills_zeros and mask is not TRUE:
-                operands += f", {asm(e.select(mask, i32(size), i32(0)))}"
+                operands += f", {asm(e.not_(mask))}"  # whether to ignore the source
             hint, policy = l2_hints(asm, op)
             asm.run(
                 f"{asm.guard(TRUE if fills_zeros else mask)}cp.async.{cache}.shared.global{hint} {operands}{policy}"
@@ -54,7 +54,7 @@ def _copy(e: NvidiaEmitter, op: Op, pointers: Tile, view: Tile, masks: Tile | No
             if others and not fills_zeros and mask is not TRUE:
                 _fill(e, offset, e.not_(mask), e.pack([others[register] for register in registers]))
 
-    # One branch for the tile: ptxas branches around each copy that has both a guard and a source size.
+    # One branch for the tile: ptxas branches around each copy that has both a guard and a mask.
     e.when(e.owns(op["ptr"].type, across_ctas=False), copy_all)
     return []
 
