@@ -7,7 +7,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-KERNELS = Path(__file__).with_name("plain_kernels.py")
 SIZE, LENGTH, HEADS, PROGRAMS = 4096, 4096, 32, 132
 
 
@@ -100,9 +99,12 @@ def attentions() -> Iterator[tuple[str, Case]]:
     yield "linear attention", case("linear_attention", (256,), x, x, x, out, 1024, 64, 64)
 
 
-def cases(target: str, words: Any = ()) -> dict[str, Case]:
-    """Those whose names have one of the `words`, if any are given."""
-    every = [*streaming(), *matmuls("float8_e4m3fnuz" if target == "gfx942" else "float8_e4m3fn"), *attentions()]
+def cases(target: str, words: Any = (), others: bool = False) -> dict[str, Case]:
+    """Those whose names have one of the `words`, if any are given. `others` takes the second set instead."""
+    from plain_other_cases import other_cases
+
+    fp8 = "float8_e4m3fnuz" if target == "gfx942" else "float8_e4m3fn"
+    every = other_cases(fp8) if others else [*streaming(), *matmuls(fp8), *attentions()]
     return {name: each for name, each in every if not words or any(word in name for word in words)}
 
 
@@ -111,13 +113,21 @@ def warm_up(target: str) -> Case:
     return cases(target)["matmul 128 x 128"]._replace(options={"num_warps": 8})
 
 
-def load(compiler: str) -> ModuleType:
-    """A new module each time, whose kernels have compiled nothing yet."""
-    spec = importlib.util.spec_from_file_location(f"plain_kernels_{compiler}", KERNELS)
+def load(compiler: str, others: bool = False) -> ModuleType:
+    """A new module each time, whose kernels have compiled nothing yet. With `others` it has both sets."""
+    module = _load(compiler, "plain_kernels")
+    if others:
+        vars(module).update((name, x) for name, x in vars(_load(compiler, "plain_others")).items() if name[0] != "_")
+    return module
+
+
+def _load(compiler: str, name: str) -> ModuleType:
+    path = Path(__file__).with_name(f"{name}.py")
+    spec = importlib.util.spec_from_file_location(f"{name}_{compiler}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    source = KERNELS.read_text()
+    source = path.read_text()
     if compiler == "gluon":
         source = source.replace("import triton\n", "import gluon.compat.plain as triton\n")
         source = source.replace("import triton.language as", "import gluon.compat.modules.language as")
-    exec(compile(source, KERNELS, "exec"), vars(module))
+    exec(compile(source, path, "exec"), vars(module))
     return module

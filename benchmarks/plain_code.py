@@ -1,6 +1,6 @@
 """Compares our code for kernels without layouts with Triton's, and the CPU time to compile it. Needs torch and no GPU.
 
-python benchmarks/plain_code.py [--targets sm_90,sm_100,gfx942,gfx950] [--dump FOLDER] [WORD ...]
+python benchmarks/plain_code.py [--targets sm_90,sm_100,gfx942,gfx950] [--dump FOLDER] [--others] [WORD ...]
 
 A case passes if it has Triton's kinds of matrix instructions, and no spills where Triton has none. The exit status is
 1 if any case fails. The counts of instructions and barriers are those of the main loop, or of a kernel without one.
@@ -77,6 +77,10 @@ def compile_timed(module: Any, compiler: str, case: Case, target: str) -> tuple[
     return compiled, sum(os.times()[:4]) - start
 
 
+def is_refused(target: str, name: str) -> bool:
+    return (target, name) in REFUSED or (target.startswith("gfx") and "tf32x3" in name)
+
+
 def faults(ours: Code, theirs: Code) -> list[str]:
     checks = {
         "spills": not ours.spills or theirs.spills,
@@ -94,7 +98,7 @@ def compare(name: str, case: Case, target: str, modules: dict[str, Any], dump: P
         (dump / f"{stem}.ttgir").write_text(kernel.asm["ttgir"])
     pairs = [*zip(ours[1:5], theirs[1:5]), [each.metadata.shared >> 10 for each in kernels]]
     columns = "".join(f"{a:7} /{b:5}" for a, b in [*pairs, [round(1e3 * seconds) for seconds in times]])
-    print(f"{target:7}{name:24}{columns}   {'; '.join(faults(ours, theirs))}".rstrip(), flush=True)
+    print(f"{target:7}{name:40}{columns}   {'; '.join(faults(ours, theirs))}".rstrip(), flush=True)
     return not faults(ours, theirs), times[1] / times[0]
 
 
@@ -103,21 +107,23 @@ def compare_all(target: str, args: argparse.Namespace) -> list[tuple[bool, float
         os.environ.update(GLUON_CACHE_DIR=f"{folder}/gluon", TRITON_CACHE_DIR=f"{folder}/triton")
         Peer(Path(folder), [])
         del os.environ["AMDGCN_USE_BUFFER_OPS"]
-        modules = {compiler: load(compiler) for compiler in ("gluon", "triton")}
+        modules = {compiler: load(compiler, args.others) for compiler in ("gluon", "triton")}
         for compiler, module in modules.items():
             compile_timed(module, compiler, warm_up(target), target)
-        chosen = {name: case for name, case in cases(target, args.words).items() if (target, name) not in REFUSED}
+        every = cases(target, args.words, args.others)
+        chosen = {name: case for name, case in every.items() if not is_refused(target, name)}
         return [compare(name, case, target, modules, args.dump) for name, case in chosen.items()]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", metavar="WORD", help="only the cases whose name has one of these")
+    parser.add_argument("--others", action="store_true", help="the kernels of plain_others.py")
     parser.add_argument("--targets", default=TARGETS)
     parser.add_argument("--dump", type=Path, metavar="FOLDER", help="an existing folder for the code of both")
     args, failed = parser.parse_args(), 0
     titles = "registers", "spills", "main loop", "barriers", "shared KiB", "compile ms"
-    print(f"{'ours / Triton':31}{''.join(f'{title:>14}' for title in titles)}", flush=True)
+    print(f"{'ours / Triton':47}{''.join(f'{title:>14}' for title in titles)}", flush=True)
     for target in args.targets.split(","):
         with ProcessPoolExecutor(1) as worker:  # Triton keeps state from one target to the next
             passed, ratios = zip(*worker.submit(compare_all, target, args).result())

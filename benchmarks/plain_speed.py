@@ -1,6 +1,6 @@
 """Kernels in Triton's own language, under this compiler and Triton 3.6: how fast they run, and compile.
 
-    python benchmarks/plain_speed.py [WORD ...]
+    python benchmarks/plain_speed.py [--others] [WORD ...]
 
 Needs a Hopper GPU, torch and Triton. `plain_code.py` compares their code and compile times without a GPU.
 """
@@ -70,20 +70,21 @@ def compared(name: str, case: Case, modules: Sequence[Any]) -> Iterator[Row]:
     yield duel("Kernels without layouts", name, ours, PEER, theirs)
 
 
-def rows(words: Sequence[str] = ()) -> list[Row]:
+def rows(words: Sequence[str] = (), others: bool = False) -> list[Row]:
     """The disk caches are empty, and each compiler has compiled one other kernel."""
     import triton
 
     translation.enable()  # so that our launches take Triton's descriptors
     triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
-    modules = [load("gluon"), load("triton")]
+    modules = [load("gluon", others), load("triton", others)]
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
         os.environ.update(GLUON_CACHE_DIR=f"{folder}/gluon", TRITON_CACHE_DIR=f"{folder}/triton")
         for launch in launches(warm_up("sm_90"), modules)[0]:
             launch()
-        return [row for name, case in cases("sm_90", words).items() for row in compared(name, case, modules)]
+        chosen = cases("sm_90", words, others)
+        return [row for name, case in chosen.items() for row in compared(name, case, modules)]
 
 
 if __name__ == "__main__":
     require_gpu()
-    print_rows(rows(sys.argv[1:]))
+    print_rows(rows([word for word in sys.argv[1:] if word != "--others"], "--others" in sys.argv))
