@@ -23,7 +23,7 @@ from gluon.frontend.merging import Branch, join_branches, join_values
 from gluon.ir import ops
 from gluon.ir.declare import Trait
 from gluon.ir.nodes import Block, Value
-from gluon.ir.tags import STAGES
+from gluon.ir.tags import FLATTEN, STAGES
 from gluon.language import casts, control, expect
 from gluon.language.aggregates import Aggregate
 from gluon.language.arithmetic import and_
@@ -267,6 +267,8 @@ class Statements(Expressions):
         loop = self.builder.create(ops.for_, *bounds.handles, carried.handles, regions=[block])
         if iterable.num_stages is not None:
             STAGES[loop] = expect.integer(known_value(iterable.num_stages), "`num_stages`")
+        if known_value(iterable.flatten):
+            FLATTEN[loop] = True
         carried.finish(loop.results)
 
     def _counted_body(self, node: ast.For, bounds: Bounds, carried: Carried, args: Sequence[Value]) -> list[Value]:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from math import gcd
+from math import gcd, prod
 from typing import Any
 
 from gluon.ir import ops
+from gluon.ir.backend import Site
 from gluon.ir.builder import Builder
 from gluon.ir.nodes import Op, Value
 from gluon.ir.types import SharedType, TensorType
+from gluon.layouts import gf2
 from gluon.layouts.base import DistributedLayout
 from gluon.layouts.choose import warp_grid
 from gluon.layouts.distributed import AccumulatorLayout, DotOperandLayout
+from gluon.layouts.linear import dim_mask, dim_shift
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,11 @@ class Product:
     def takes_registers(self, index: int) -> bool:
         return True
 
+    @property
+    def takes_rows(self) -> bool:
+        """Whether A may be in shared memory or in registers, of which no two warps would hold the same."""
+        return False
+
     def transposing_layout(self, coalesced: TensorType, k_dim: int) -> DistributedLayout:
         """The layout in which to load a matrix operand whose other dimension is contiguous."""
         return coalesced.layout
@@ -41,6 +49,22 @@ class Product:
 
     def build(self, b: Builder, dot: Op, operands: Sequence[Value]) -> Value:
         return b(ops.dot, *operands, input_precision=self.precision)
+
+
+def is_by_columns(tile: TensorType) -> bool:
+    """Whether a thread's neighbouring elements, or else those of neighbouring lanes, are in one column of a matrix."""
+    if tile.rank != 2:
+        return False
+    neighbours = [
+        base for base in gf2.independent(tile.linear["register"])[:1] if base in (1, 1 << dim_shift(tile.shape, 0))
+    ]
+    return bool(next(filter(None, (*neighbours, *tile.linear["lane"])), 0) & dim_mask(tile.shape, 0))
+
+
+def registers_for(tiles: Iterable[Value], site: Site) -> int:
+    """Those of a thread, if no two threads hold the same element."""
+    size = sum(prod(tile.type.shape) * tile.type.dtype.itemsize for tile in tiles)
+    return size // (4 * site.num_warps * site.target.warp_size)
 
 
 def with_runs(tile: TensorType, dim: int, run: int) -> DistributedLayout:

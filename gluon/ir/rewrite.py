@@ -104,6 +104,12 @@ def erase(block: Block, ops: Container[Op]) -> None:
     block.ops = [op for op in block.ops if op not in ops]
 
 
+def move(block: Block, ops: list[Op], after: Op) -> None:
+    erase(block, set(ops))
+    at = block.ops.index(after) + 1
+    block.ops[at:at] = ops
+
+
 def keep(values: Sequence[Value], flags: Sequence[bool]) -> list[Value]:
     return [value for value, flag in zip(values, flags, strict=True) if flag]
 

@@ -66,6 +66,9 @@ POINTER_RANGE = Tag[int]("tt.pointer_range", int)  # the bits that an offset int
 DTYPE = Tag[str]("glx.dtype", str)  # of the scalar or the pointee, where the signless type hides it
 
 STAGES = Tag[int]("glx.stages", int)  # the `num_stages` of one loop
+FLATTEN = Tag[bool]("glx.flatten", bool)  # the loads of the loop inside this one may start an iteration early
+TAKES_TURNS = Tag[bool]("glx.takes_turns", bool)  # the halves of the CTA are to ping-pong in this staged loop
+SLOT = Tag[int]("glx.slot", int)  # in one iteration, views of a ring with different numbers are different slots
 AGENT = Tag[str]("glx.agent", str)  # who runs the operation once the kernel is split
 MANUAL = Tag[bool]("glx.manual", bool)  # no barrier or fence is inserted before the operation
 PARTITIONS = Tag[tuple[str, ...]]("glx.partitions", tuple[str, ...])  # the names of the regions of `warp_specialize`

@@ -56,7 +56,9 @@ class range:
         arg2: The end.
         step: The step, 1 by default. It may be negative.
         num_stages: The number of stages in which the loop's loads are pipelined.
-        loop_unroll_factor, disallow_acc_multi_buffer, flatten, warp_specialize, disable_licm: Triton's hints.
+        flatten: For a loop over tiles. The staged loads of the loop inside it start for the next tile before this one's
+            results are stored. It takes effect where they are asynchronous copies.
+        loop_unroll_factor, disallow_acc_multi_buffer, warp_specialize, disable_licm: Triton's hints.
 
     Targets: all.
     """
@@ -74,7 +76,7 @@ class range:
         disable_licm: bool = False,
     ) -> None:
         self.start, self.stop, self.step = _bounds(arg1, arg2, step)
-        self.num_stages = num_stages
+        self.num_stages, self.flatten = num_stages, flatten
 
     def __iter__(self) -> Any:
         return iter(static_range(self.start, self.stop, self.step))

@@ -138,6 +138,7 @@ def compile_kernel(module: Module, plan: Plan, target: Target, options: NvidiaOp
         edited = observe("llir", text)
         product = _generate_ptx(unit, edited or text, is_ours=edited is None)
         ptx = errata.for_assembly(product.assembly)
+        ptx = errata.without_wide_products(ptx) if options.schedules else ptx
         ptx, debug = observe("ptx", ptx) or ptx, unit.debug_table()
         ptx, cubin = _without_needless_spills(unit, warps, ptx, binary.assemble(assembler, ptx, debug))
         own = {"num_warps": warps.total, "cluster_size": options.cluster_size, "shared": shared}

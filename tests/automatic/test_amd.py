@@ -31,3 +31,11 @@ def test_masked_loads_take_buffers_whatever_the_sign_of_their_strides():
     a, b = normal(32, 144, dtype="float16").round(), normal(144, 32, dtype="float16").round()
     for left, right in (a, b), (a[::-1], b[::-1]):
         assert "global_load" not in multiplied(left, right, 144).asm["amdgcn"]
+
+
+@pytest.mark.parametrize("k", [0, 208])
+def test_eight_waves_take_turns_with_one_buffer(k):
+    a, b = normal(128, 208, dtype="float16").round(), normal(208, 128, dtype="float16").round()
+    compiled = multiplied(a, b, k, num_warps=8)
+    assert "in turns" in str(compiled.report())
+    assert "lagging" not in str(compiled.report())  # no barrier is doubled

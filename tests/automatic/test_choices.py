@@ -35,7 +35,9 @@ def test_a_transpose_is_coalesced_on_both_sides():
 def test_a_matmul_converts_no_index_in_its_loop():
     signature = [HALVES, HALVES, FLOATS, FLOATS, *["i32:16"] * 4, 1]
     compiled = gluon.compile(shipped.matmul_kernel, signature, {"M": 64, "N": 64, "K": 32}, "sm_90")
-    assert "convert_layout" not in compiled.asm["ttgir"] and compiled.asm["ttgir"].count("arith.addf") == 1  # the bias
+    ttgir = compiled.asm["ttgir"]
+    assert "convert_layout" not in ttgir[: ttgir.index("scf.yield")] and ttgir.count("arith.addf") == 1  # the bias
+    assert ttgir.count("convert_layout") == 1 and compiled.report()["accesses"][-1]["bits"] == 128  # whole lines
     assert [each["bits"] for each in compiled.report()["accesses"]][:2] == [128, 128]
     assert products(compiled)[0].startswith("wgmma with A in shared memory and B in shared memory")
 

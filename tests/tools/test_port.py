@@ -120,7 +120,7 @@ def test_a_file_of_tritons_becomes_one_that_runs_without_it(tmp_path, with_trito
     for kept in ("SHIFT = gl.constexpr(0.5)  # added to every sum", "for start in range(0, k, K):", "        else:\n"):
         assert kept in text
     assert 'gluon.Config({"M": 64, "K": 32}, num_stages=4, pre_hook=clear)' in text and "warpgroup_mma(" in text
-    assert "MMA_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout(" in text and "rows_mma = gl.arange(" in text
+    assert "MMA_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout(" in text and "rows_c = gl.arange(" in text
     assert not any(word in text for word in ("triton", "tl.", "choose_layouts", "AutoLayout", "gl.dot"))
     (path := tmp_path / "ported.py").write_text(text)
     a, b, c = shipped.normal(64, 96, dtype="float16"), shipped.normal(96, 32, dtype="float16"), shipped.normal(64, 32)

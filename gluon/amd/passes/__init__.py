@@ -11,6 +11,7 @@ from gluon.passes.stages import when_asked
 PASSES = {
     Phase.CLEAN_UP: [when_asked("load-stages", "gluon.amd.passes.loads")],
     Phase.MACHINE: [
+        when_asked("ping-pong", "gluon.amd.passes.turns", "take_turns"),
         Pass("buffers", use_buffers),
         Pass("direct-copies", plan_copies),
         Pass("schedule-hints", hint_attention),

@@ -114,7 +114,7 @@ class _Splitter(Rewriter):
         if element(step.type).primitive_bitwidth < 32:
             return None
         b, uniform, rest = self.b, *self._terms(step)
-        is_signed = bool(rest) and not self.axis[rest].natural
+        is_signed = rest is not None and not self.axis[rest].natural
         if is_signed and not self.centres:
             return None
         is_near = split.is_near and self._is_short(step)

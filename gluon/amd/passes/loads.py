@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from gluon.amd.lower.emitter import lds_instructions
+from gluon.amd.passes import turns
 from gluon.amd.passes.copies import choose_width
 from gluon.amd.plans.widths import width_of
 from gluon.codegen.lower.shared import place_tile
@@ -13,17 +14,21 @@ from gluon.core.errors import CompilationError
 from gluon.ir import ops
 from gluon.ir.backend import Backend, Options
 from gluon.ir.nodes import Module, Op, Value
+from gluon.ir.products import is_by_columns
+from gluon.ir.tags import TAKES_TURNS
 from gluon.ir.types import SharedType, TensorType
 from gluon.layouts import DotOperandLayout, SharedLayout, SwizzledSharedLayout, infer
 from gluon.layouts.access import BANK_BYTES, VECTOR_BYTES, ranked_accesses
 from gluon.layouts.choose import shared_layout_for, tailored_layout
 from gluon.passes.analysis.vectors import Facts
-from gluon.passes.stages.stager import Stager, flipped_type, is_by_columns, stage_loops
+from gluon.passes.stages.stager import Stager, flipped_type, stage_loops
 
 
 class AmdStager(Stager):
-    spare_registers = 72
     has_predicates = False
+
+    def spare_registers(self, loop: Op) -> int:
+        return 72
 
     def ring_buffer(self, load: Op) -> SharedType | None:
         target: Any = self.site.target
@@ -36,6 +41,11 @@ class AmdStager(Stager):
             Op(kind, *kind.flatten([load["ptr"], Value(x), load["mask"]]), {}, [], [], load.location) for x in buffers
         )
         return next((copy["dst"].type for copy in copies if self.can_copy(copy, self.facts)), None)
+
+    def after_cleaning(self) -> None:
+        for loop in self.prefetches:
+            if loop not in self.rings and turns.pays(loop, self.site):
+                TAKES_TURNS[loop] = True
 
     def can_copy(self, copy: Op, facts: Facts) -> bool:
         with suppress(CompilationError):

@@ -16,12 +16,12 @@ from gluon.ir.rewrite import Rewriter, make
 from gluon.ir.tags import REASON
 from gluon.passes.memory.allocation import SharedMemory, allocate_shared
 
-_FEWEST_WAVES = 8  # two for each SIMD
+FEWEST_WAVES = 8  # two for each SIMD
 
 
 def stagger_stages(module: Module, backend: Backend) -> None:
     body = module.entry.body
-    if module.num_warps >= _FEWEST_WAVES and any(op.kind is amd.stage for op in body.walk()):
+    if module.num_warps >= FEWEST_WAVES and any(op.kind is amd.stage for op in body.walk()):
         _stagger(body, body, allocate_shared(module, backend))
 
 

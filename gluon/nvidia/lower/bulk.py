@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from gluon.codegen.lower.shared import view_address
-from gluon.codegen.values import Reg, Tile, i32
+from gluon.codegen.values import TRUE, Reg, Tile, i32
 from gluon.ir.nodes import Op
 from gluon.ir.types import SharedType
 from gluon.nvidia import ops as nv
@@ -42,3 +42,11 @@ def _store(e: NvidiaEmitter, op: Op, ptr: Tile, view: Tile, pred: Tile, count: T
     operands = asm.address(ptr[0]), asm.shared(view_address(e, type, view)), asm(size)
     asm.run_elected(e.all_of(wanted, e.leads(-1)), f"cp.async.bulk.global.shared::cta.bulk_group {', '.join(operands)}")
     Asm(e).run("cp.async.bulk.commit_group")
+
+
+@nvidia_lowers(nv.prefetch)
+def _prefetch(e: NvidiaEmitter, op: Op, pointers: Tile, masks: Tile | None) -> None:
+    """One address stands for each of a thread's runs of neighbours."""
+    for i in range(0, len(pointers), e.plan.hoped_width(op["ptr"]) if len(pointers) > 1 else 1):
+        asm = Asm(e)
+        asm.run(f"{asm.guard(masks[i] if masks else TRUE)}prefetch.global.L2 {asm.address(pointers[i])}")

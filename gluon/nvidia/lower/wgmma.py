@@ -15,7 +15,7 @@ from gluon.codegen.emitter import SHARED_BASE
 from gluon.codegen.lower.control import lower_for, lower_while
 from gluon.codegen.lower.dot import Fragments
 from gluon.codegen.lower.shared import view_address
-from gluon.codegen.values import FALSE, TRUE, Reg, Tile, const, llvm_type
+from gluon.codegen.values import FALSE, TRUE, Reg, Tile, const, i32, llvm_type
 from gluon.ir import ops
 from gluon.ir.nodes import Op
 from gluon.ir.types import SharedType, TensorType
@@ -166,6 +166,17 @@ def _mma_wait(e: NvidiaEmitter, op: Op, deps: list[Tile]) -> list[Tile]:
     tiles = [tile for tile, held in zip(deps, in_registers) if held]
     waited = iter(_wait(e, tiles, op.attrs["pendings"]))
     return [next(waited) if held else tile for tile, held in zip(deps, in_registers)]
+
+
+@nvidia_lowers(nv.await_turn, nv.pass_turn)
+def _turn(e: NvidiaEmitter, op: Op) -> None:
+    """Warpgroup g waits on the hardware barrier 1 + g. ptxas would move the threads' arithmetic into the turn."""
+    asm, group = Asm(e), e.lshr(e.warp, 2)
+    guard = asm.guard(e.compare("eq", group, op.attrs["only"])) if op.attrs["only"] >= 0 else ""
+    if op.kind is nv.await_turn:
+        asm.run(_KEEP_ORDER, f"{guard}bar.sync {asm(e.add(group, 1))}, 256")
+    else:
+        asm.run(f"{guard}bar.arrive {asm(e.sub(i32(2), group))}, 256", _KEEP_ORDER)
 
 
 @nvidia_lowers(nv.settle)

@@ -7,7 +7,7 @@ from gluon.core.errors import CompilationError
 from gluon.ir.declare import ReadsAsync, Signals, Trait, WritesAsync, op
 from gluon.ir.ops.memory import pointee
 from gluon.ir.ops.rules import check_dtype, check_mask
-from gluon.ir.types import SharedType
+from gluon.ir.types import SharedType, TensorType
 from gluon.layouts import gf2, ragged, views
 from gluon.nvidia.ops.sync import FOR_ALL, check_mbarrier
 from gluon.nvidia.plans.clusters import is_paired_barrier
@@ -68,3 +68,9 @@ def bulk_load(
 def bulk_store(ptr: DType, src: ReadsAsync[SharedType], pred: DType, count: DType | None = None) -> None:
     _check_bulk(ptr, src, count)
     check_mask(pred)
+
+
+@op("glx.prefetch", Trait.SAME_OPERANDS | Trait.ORDERED | Trait.IN_THREAD, needs="nvidia")
+def prefetch(ptr: DType | TensorType, mask: DType | TensorType | None = None) -> None:
+    """Asks L2 for what a load with these operands would read."""
+    check_mask(mask)

@@ -63,3 +63,13 @@ def warpgroup_mma_wait(deps: list[Keeps[SharedType | TensorType]], *, pendings: 
 def settle(tiles: list[TensorType]) -> list[Type]:
     """Gives the tiles back. Neither LLVM nor the assembler starts a later operation before they are computed."""
     return list(tiles)
+
+
+@op("glx.await_turn", Trait.ORDERED, needs="wgmma")
+def await_turn(*, only: int = -1) -> None:
+    """Each of two warpgroups, or `only` one, waits until the other has passed the turn."""
+
+
+@op("glx.pass_turn", Trait.ORDERED, needs="wgmma")
+def pass_turn(*, only: int = -1) -> None:
+    """Lets the other of two warpgroups go on, and waits for nothing."""

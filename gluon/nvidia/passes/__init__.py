@@ -15,6 +15,8 @@ from gluon.passes.stages import when_asked
 PASSES = {
     Phase.CLEAN_UP: [when_asked("load-stages", "gluon.nvidia.passes.stages")],
     Phase.MACHINE: [
+        when_asked("early-loads", "gluon.nvidia.passes.streams", "start_loads_early"),
+        when_asked("ping-pong", "gluon.nvidia.passes.turns", "take_turns"),
         Pass("flushing-exponentials", mark_flushing_exponentials),
         Pass("async-wgmma", make_asynchronous),
         Pass("settled-sums", settle_sums),

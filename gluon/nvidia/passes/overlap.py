@@ -21,6 +21,7 @@ from gluon.ir.tags import BLOCKING, STAGES
 from gluon.ir.types import SharedType
 from gluon.nvidia import ops as nv
 from gluon.passes.analysis.places import find_places
+from gluon.passes.stages.rings import Rings
 
 _WRITES = (Effect.WRITE, Effect.ASYNC_WRITE)
 _LETS_GO = Trait.BARRIER | Trait.HANDS_OVER | Trait.REMOTE  # after these, others may write the operands
@@ -37,7 +38,7 @@ class _Wait(NamedTuple):
     pendings: int
 
 
-def _can_run_on(op: Op) -> bool:
+def can_run_on(op: Op) -> bool:
     """fp8 products that are added up in runs wait for each run."""
     if op.kind is not nv.warpgroup_mma or op.attrs["is_async"]:
         return False
@@ -48,32 +49,31 @@ def _is_asked(loop: Op | None, options: Options) -> bool:
     return options.schedules or (loop is not None and (STAGES.get(loop) or 0) > 1)
 
 
-def overlap_products(
-    function: Function, site: Site, options: Options, refills: Mapping[Op, list[Op]], frugal: bool
-) -> bool:
+def overlap_products(function: Function, site: Site, options: Options, rings: Mapping[Op, Rings], frugal: bool) -> bool:
     """Whether anything changed. If `frugal`, no buffer lives longer for it."""
     products = [op for op in function.body.walk() if op.kind is nv.warpgroup_mma]
     if not products or BLOCKING.get(function.body.terminator) or any(op.attrs["is_async"] for op in products):
         return False
-    scheduler = _Scheduler(function, site, options, refills, frugal)
+    scheduler = _Scheduler(function, site, options, rings, frugal)
     scheduler.run(function.body)
     return any(op.attrs["is_async"] for op in products)
 
 
 class _Scheduler(Rewriter):
     def __init__(
-        self, function: Function, site: Site, options: Options, refills: Mapping[Op, list[Op]], frugal: bool
+        self, function: Function, site: Site, options: Options, rings: Mapping[Op, Rings], frugal: bool
     ) -> None:
         super().__init__()
-        self.site, self.options, self.refills, self.frugal = site, options, refills, frugal
+        self.site, self.options, self.rings, self.frugal = site, options, rings, frugal
         self.places, self.users = find_places(function), users_in(function.body)
         self.plans: dict[Op, _Wait] = {}  # by the operation that it precedes
         self.leaving: dict[Op, list[Value]] = {}  # the results of each loop that may still be in flight
+        self.ending: set[Op] = set()  # the loops whose iterations leave nothing in flight
         self.issued: set[Op] = set()
         for op in (None, *function.body.walk()):
             for block in [function.body] if op is None else op.regions * (op.kind in CONTROL):
                 loop = op if op and op.kind is ops.for_ else None
-                if _is_asked(loop, options) and any(map(_can_run_on, block.ops)):
+                if _is_asked(loop, options) and any(map(can_run_on, block.ops)):
                     self._schedule(block, loop)
 
     def _schedule(self, block: Block, loop: Op | None) -> None:
@@ -82,15 +82,18 @@ class _Scheduler(Rewriter):
             places = {end: index for index, end in enumerate(handed(block.terminator))}
             old = [_Flight(mma, end and block.args[1 + places[end]], True) for mma, end, _ in flying]
             self.leaving[loop] = [loop.results[places[end]] for _, end, _ in flying if end]
-            if refill := self.refills.get(loop):
-                may_be_early = not any(map(self._needs_full_wait, old))
-                before = next((op for op in block.ops if op in waits and may_be_early), block.terminator)
+            if (rings := self.rings.get(loop)) and (refill := rings.refill):
+                before = next((op for op in block.ops[rings.earliest_refill() :] if op in waits), block.terminator)
+                is_held_up = rings.size.spare < 2 and any(map(self._needs_full_wait, old))
+                if is_held_up and before is not block.terminator:  # it would wait for this iteration's products too
+                    self.ending.add(loop)
+                    old, self.leaving[loop] = [], []
                 erase(block, set(refill))
                 at = block.ops.index(before)
                 block.ops[at:at] = refill
             waits, _ = self._plan(block, loop, old)
         self.plans |= waits
-        self.issued.update(filter(_can_run_on, block.ops))
+        self.issued.update(filter(can_run_on, block.ops))
 
     def _needs_full_wait(self, flight: _Flight) -> bool:
         """ptxas serializes all wgmmas if it reads a carried result that a wait with others pending has finished."""
@@ -99,19 +102,25 @@ class _Scheduler(Rewriter):
 
     def _plan(self, block: Block, loop: Op | None, flying: list[_Flight]) -> tuple[dict[Op, _Wait], list[_Flight]]:
         """The waits of a block, and what is in flight at its end. wgmmas finish in the order of their issue."""
-        waits, refill = {}, set(self.refills.get(loop, ()) if loop else ())
+        rings = self.rings.get(loop) if loop else None
+        waits, refill = {}, set(rings.refill if rings else ())
         for op in block.ops:
             if op is block.terminator:
-                needed = [each for each in flying if loop is None or not self._may_be_carried(each, block)]
+                needed = [
+                    each
+                    for each in flying
+                    if loop is None or loop in self.ending or not self._may_be_carried(each, block)
+                ]
             else:
-                earlier = (each for each in flying if each.is_old or op not in refill)  # a refill is for another slot
+                ages = range(rings.size.spare if rings and op in refill else 0)  # whose slots the refill spares
+                earlier = (each for each in flying if each.is_old not in ages)
                 needed = [each for each in earlier if self._reads(op, each) or self._disturbs(op, each)]
             if needed:
                 done = flying.index(needed[-1]) + 1
                 done = len(flying) if any(map(self._needs_full_wait, flying[:done])) else done
                 waits[op] = _Wait([each.result for each in flying[:done] if each.result], len(flying) - done)
                 flying = flying[done:]
-            if _can_run_on(op):
+            if can_run_on(op):
                 flying = [each._replace(result=None) if each.result is op["acc"] else each for each in flying]
                 flying.append(_Flight(op, op.result))
         return waits, flying
@@ -122,9 +131,9 @@ class _Scheduler(Rewriter):
 
     def _reads(self, op: Op, flight: _Flight) -> bool:
         """Whether `op` needs the result in its registers. The assembler follows no wgmma into another loop."""
-        if _can_run_on(op) and flight.result is op["acc"]:
+        if can_run_on(op) and flight.result is op["acc"]:
             return len(self.users[op.operands[2]]) > 1
-        others = [inner for inner in walk_op(op) if inner is not op or not _can_run_on(op)]
+        others = [inner for inner in walk_op(op) if inner is not op or not can_run_on(op)]
         is_foreign = any(inner.kind in LOOPS or inner.kind.queue == "wgmma" for inner in others)
         return is_foreign or any(flight.result in inner.operands for inner in walk_op(op))
 

@@ -13,7 +13,7 @@ from gluon.ir import ops
 from gluon.ir.backend import Site
 from gluon.ir.builder import Builder
 from gluon.ir.nodes import Op, Value
-from gluon.ir.products import Product, split_warps, with_runs
+from gluon.ir.products import Product, is_by_columns, split_warps, with_runs
 from gluon.ir.types import SharedType, TensorType
 from gluon.layouts import (
     BlockedLayout,
@@ -26,7 +26,6 @@ from gluon.layouts import (
 from gluon.layouts.base import DistributedLayout
 from gluon.layouts.choose import k_width_for, mma_layout_for
 from gluon.layouts.cost import conversion_cost
-from gluon.layouts.linear import dim_mask
 from gluon.layouts.ragged import is_ragged
 from gluon.layouts.tensor_memory import get_tmem_reg_layout
 from gluon.nvidia import ops as nv
@@ -45,8 +44,7 @@ def _staged(index: int, tile: TensorType, least: int = 32) -> SharedType:
     """wgmma transposes only 16-bit operands. Those are stored as they are held, which keeps the stores wide."""
     if tile.dtype.itemsize != 2 or tile.shape[index] < least or is_ragged(tile.shape):
         return _buffer(tile, 1 - index)
-    first = next(filter(None, (*tile.linear["register"][:1], *tile.linear["lane"])), 0)
-    return _buffer(tile, 0 if first & dim_mask(tile.shape, 0) else 1)
+    return _buffer(tile, 0 if is_by_columns(tile) else 1)
 
 
 def _tensor_memory(acc: TensorType) -> TensorMemoryType:
@@ -101,6 +99,10 @@ def _in_tensor_memory(a: TensorType, b: TensorType, acc: TensorType, site: Site)
 class _WarpgroupProduct(_FromShared):
     def takes_registers(self, index: int) -> bool:
         return index == 0
+
+    @property
+    def takes_rows(self) -> bool:
+        return self.acc.warps_per_cta[1] == 1  # type: ignore[attr-defined]
 
     def staging(self, index: int, tile: TensorType) -> SharedType | None:
         if index == 0 and isinstance(tile.layout, NVMMADistributedLayout | DotOperandLayout):

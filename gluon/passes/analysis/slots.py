@@ -11,6 +11,7 @@ from gluon.ir.declare import Trait
 from gluon.ir.nodes import Op, Value
 from gluon.ir.ops import constant_of
 from gluon.ir.rewrite import handed
+from gluon.ir.tags import SLOT
 from gluon.ir.types import SharedType
 from gluon.layouts import gf2
 
@@ -59,6 +60,8 @@ class Slots:
         if view.op is None or view.op.kind is not ops.memdesc_index:
             return None
         ring, index = view.op.operands
+        if (number := SLOT.get(view.op)) is not None:
+            return Slot(ring, number)
         if not isinstance(ring.type, SharedType) or index.op is None or index.op.kind not in (ops.remsi, ops.andi):
             return None
         if (stages := constant_of(index.op.operands[1])) is None or index.type.primitive_bitwidth < 32:

@@ -29,6 +29,7 @@ from gluon.passes.layout import idioms, packs
 from gluon.passes.layout.auto_layouts import is_open
 from gluon.passes.layout.costs import is_access, plain_layout
 from gluon.passes.layout.forwarding import permuted, permuted_type
+from gluon.passes.layout.invariants import held_operands
 from gluon.passes.layout.webs import COPIES, Webs, find_cheap, is_link, open_among, passed
 from gluon.passes.stages.selection import Selection, is_scheduled, stages_of
 
@@ -47,7 +48,7 @@ def choose(module: Module, backend: Backend, options: Options) -> None:
     _add_ports(function, cheap)
     webs = Webs(function, site, cheap, _staged_loads(function, site, options))
     webs.decide(partial(_product, backend, options))
-    _Placer(webs).run(function.body, site)
+    _Placer(webs, held_operands(function, webs.products, site)).run(function.body, site)
     packs.regroup(function, site, webs.open)
 
 
@@ -102,9 +103,9 @@ class _Placer(Rewriter):
     So a conversion stays outside the loops that only read the tile, and loads that precede it overlap.
     """
 
-    def __init__(self, webs: Webs) -> None:
+    def __init__(self, webs: Webs, held: set[Op]) -> None:
         super().__init__()
-        self.webs = webs
+        self.webs, self.held = webs, held
         self.homes: dict[Value, Block] = {}
         self.versions: dict[tuple[Value, DistributedLayout | SharedType], Value] = {}
 
@@ -192,7 +193,7 @@ class _Placer(Rewriter):
         value = dot.operands[index]
         held = self.webs.layout(value) if value in self.webs.cheap else value.type.layout
         buffer = product.staging(index, _laid_out(value.type, held))
-        if buffer is None:
+        if buffer is None or (index == 0 and dot in self.held):
             return self._version(value, product.operand(index), dot)
         return self._buffer(value, held, buffer, dot)
 

@@ -13,11 +13,11 @@ from gluon.ir.nodes import Module
 from gluon.ir.tags import STAGES
 
 
-def when_asked(name: str, home: str) -> Pass:
-    """The pass `stage_loads` of a module that is imported only for kernels that want stages."""
+def when_asked(name: str, home: str, function: str = "stage_loads") -> Pass:
+    """A pass from a module that is imported only for kernels that want stages."""
 
     def run(module: Module, backend: Backend, options: Options) -> None:
         if options.schedules or any(STAGES.get(op) for op in module.entry.body.walk()):
-            importlib.import_module(home).stage_loads(module, backend, options)
+            getattr(importlib.import_module(home), function)(module, backend, options)
 
     return Pass(name, run)

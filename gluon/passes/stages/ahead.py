@@ -55,6 +55,13 @@ def find_addressing(body: Block, accesses: Sequence[Op], movable: Container[Op])
     return Addressing(found, [index for index, arg in enumerate(ends) if arg in seen])
 
 
+def addressing_of(body: Block, accesses: Sequence[Op], movable: Container[Op]) -> Addressing:
+    """For accesses that are known to have one."""
+    found = find_addressing(body, accesses, movable)
+    assert found is not None
+    return found
+
+
 def carry(loop: Op, args: list[Value], inits: list[Value], ends: list[Value]) -> None:
     """Adds carried values to a `for` loop."""
     body = loop.regions[0]
@@ -83,6 +90,10 @@ class Ahead:
         moves = b(ops.cmpi, step, b.constant(0, step.type), predicate="ne")
         runs = b(ops.andi, b(ops.cmpi, lower, upper, predicate="slt"), moves)
         return [runs, lower, *(handed(self.loop)[index] for index in self.addressing.carried)]
+
+    def current(self) -> list[Value]:
+        """The state of the loop's own iteration, for use inside it."""
+        return [self.b.constant(1, int1), *self._args]
 
     def step(self, state: list[Value], issue: Callable[[], list[Value]]) -> tuple[list[Value], list[Value]]:
         """Runs one iteration, whose accesses `issue` makes. Gives the next state, and what `issue` gave."""

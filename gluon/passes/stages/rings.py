@@ -4,23 +4,25 @@
     for ...:
         wait for the oldest; read it; refill the slot that the last iteration read
 
-A tight ring has only `distance` slots, and refills the one that it has just read, which takes one more barrier.
+That ring has one spare slot beside those `distance`. A ring with none refills the slot that it has just read, which
+takes one more barrier. With two, products may go on reading a slot all through the next iteration.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
 from gluon.core.dtypes import int32
 from gluon.ir import ops
 from gluon.ir.builder import Builder
+from gluon.ir.declare import Trait
 from gluon.ir.nodes import Block, Op, Value
 from gluon.ir.queries import walk_op
 from gluon.ir.rewrite import Rewriter, prepend
 from gluon.ir.rings import Cursor, slot
-from gluon.ir.tags import CHOICE
+from gluon.ir.tags import CHOICE, SLOT
 from gluon.ir.types import SharedType
 from gluon.passes.layout.forwarding import forward_buffers
 from gluon.passes.stages.ahead import Ahead, carry
@@ -57,67 +59,104 @@ def noted(load: Op, note: str) -> str:
     return f"{CHOICE.get(load) or load.kind.called}, {note}"
 
 
+class Size(NamedTuple):
+    distance: int  # how many iterations ahead the copies run
+    spare: int = 1  # slots beside theirs
+    tight: frozenset[Op] = frozenset()  # the loads whose rings have no spare slot, although others have
+    repeats: bool = True  # or the loop has only `distance` iterations, and never refills a slot
+
+
 class Rings:
-    def __init__(self, ahead: Ahead, ways: Sequence[Copies], distance: int, is_tight: bool, note: str) -> None:
-        self.ahead, self.ways, self.distance, self.is_tight, self.note = ahead, ways, distance, is_tight, note
-        self.b, self.loop, self.body, self.slots = ahead.b, ahead.loop, ahead.loop.regions[0], distance + (not is_tight)
+    def __init__(self, ahead: Ahead, ways: Sequence[Copies], size: Size, note: str) -> None:
+        self.ahead, self.ways, self.size, self.note = ahead, ways, size, note
+        self.b, self.loop, self.body = ahead.b, ahead.loop, ahead.loop.regions[0]
+        self.slots = size.distance + size.spare
         self.rings = {load: self._ring(load, type) for way in ways for load, type in way.buffers.items()}
-        self.refill: list[Op] = []  # the operations in the loop that start the next copies
+        self.prefill: list[Op] = []  # the operations before the loop, from its stager
+        self.refill: list[Op] = []  # those in the loop that start the next copies
+        self.drain: list[Op] = []  # those after the loop
 
     @property
     def nbytes(self) -> int:
         return sum(ring.type.nbytes for ring in self.rings.values())
 
     def _ring(self, load: Op, type: SharedType) -> Value:
-        shape = (self.slots, *type.shape)
+        shape = (self.size.distance if load in self.size.tight else self.slots, *type.shape)
         ring = self.b(ops.local_alloc, None, result=replace(type, shape=shape, alloc_shape=shape))
         ring.name = load.result.name
         return ring
 
     def build(self) -> list[Op]:
         """Gives the operations that must follow the loop."""
-        b, state = self.b, self.ahead.start()
+        b, state, (distance, spare, _, repeats) = self.b, self.ahead.start(), self.size
         for way in self.ways:
             way.begin(b, self.slots)
-        for index in range(self.distance):
-            state = self._fill(state, b.constant(index, int32))
-        inits = [b.constant(number, int32) for number in (0, 0, self.slots - 1)] + state
-        reading, phase, last, *state = args = [Value(init.type) for init in inits]
+        for number in range(distance):
+            index = b.constant(number, int32)
+            state = self._fill(state, index, index)
+        inits = [b.constant(number, int32) for number in (0, 0, *(-age % self.slots for age in range(spare + 1)))]
+        tight, phase, *read = cursor = [Value(int32) for _ in inits]  # the slots of this iteration and those before it
+        args = [Value(value.type) for value in state]
         with b.inside(Block()) as head:
             for way in self.ways:
-                way.wait(b, Cursor(reading, phase), self.distance)
-            views, following = self._views(reading), Cursor(reading, phase).advanced(b, self.slots)
+                way.wait(b, Cursor(read[0], phase), distance)
+            views, following = self._views(read[0], tight, 0), Cursor(read[0], phase).advanced(b, self.slots)
+            ends = [Cursor(tight, phase).advanced(b, distance).slot, following.phase, following.slot, *read[:-1]]
         with b.inside(Block()) as refill:
-            state = self._fill(state, reading if self.is_tight else last)
-        carry(self.loop, args, inits, [*following, reading, *state])
+            ends += self._fill(args, read[-1], tight, spare) if repeats else self._commit(args)
+        carry(self.loop, cursor + args, inits + state, ends)
         self._read(views, head.ops, refill.ops)
         with b.inside(Block()) as after:
             for way in self.ways:
                 way.end(b, self.slots)
-        return after.ops
+        self.drain = after.ops
+        return self.drain
 
-    def _views(self, index: Value) -> dict[Op, Value]:
-        return {load: slot(self.b, ring, index) for load, ring in self.rings.items()}
+    def _views(self, index: Value, tight: Value, age: int | None) -> dict[Op, Value]:
+        """`age` is how many iterations ago the loop read the slot `index`."""
+        views = {}
+        for load, ring in self.rings.items():
+            views[load] = view = slot(self.b, ring, tight if load in self.size.tight else index)
+            if age is not None and view.op and load not in self.size.tight:
+                SLOT[view.op] = age
+        return views
 
-    def _fill(self, state: list[Value], index: Value) -> list[Value]:
-        state, _ = self.ahead.step(state, partial(self._issue, index))
+    def _fill(self, state: list[Value], index: Value, tight: Value, age: int | None = None) -> list[Value]:
+        def issue() -> list[Value]:
+            views = self._views(index, tight, age)
+            for way in self.ways:
+                way.issue(self.ahead, index, views, self.note)
+            return []
+
+        return self._commit(self.ahead.step(state, issue)[0])
+
+    def _commit(self, state: list[Value]) -> list[Value]:
         for way in self.ways:
             way.commit(self.b)
         return state
 
-    def _issue(self, index: Value) -> list[Value]:
-        views = self._views(index)
-        for way in self.ways:
-            way.issue(self.ahead, index, views, self.note)
-        return []
+    def earliest_refill(self) -> int:
+        """Its place in the loop's body: after the reads of the slots that it fills."""
+        rings = {ring for load, ring in self.rings.items() if load in self.size.tight or not self.size.spare}
+        reads = (
+            at + 1
+            for at, op in enumerate(self.body.ops)
+            if any(x.kind is ops.local_load and _ring_of(x["src"]) in rings for x in walk_op(op))
+        )
+        return max(reads, default=0)
 
     def _read(self, views: dict[Op, Value], head: list[Op], refill: list[Op]) -> None:
         read_from(self.body, views, self.b)
-        reads = (at + 1 for at, op in enumerate(self.body.ops) if any(x.kind is ops.local_load for x in walk_op(op)))
         # A refill right after the reads keeps all their tiles in registers, but a single slot cannot wait.
-        at = max(reads, default=0) if self.slots == 1 else len(self.body.ops) - 1 if self.is_tight else 0
+        at = len(self.body.ops) - 1 if not self.size.spare and self.slots > 1 else self.earliest_refill()
         self.body.ops[at:at] = self.refill = refill
         prepend(self.body, *head)
+
+
+def _ring_of(view: Value) -> Value:
+    while view.op is not None and view.op.kind.traits & Trait.VIEW:
+        view = view.op.operands[0]
+    return view
 
 
 def read_from(body: Block, views: dict[Op, Value], b: Builder) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from math import prod
 
@@ -12,10 +13,10 @@ from gluon.ir.declare import Trait
 from gluon.ir.nodes import Block, Function, Op, Value
 from gluon.ir.ops.pipeline import fetch, pipeline
 from gluon.ir.queries import LOOPS, is_opaque, is_pure, users_in, walk_op
-from gluon.ir.tags import STAGES
+from gluon.ir.tags import FLATTEN, STAGES
 from gluon.ir.types import element, shape_of
 from gluon.passes.analysis.arrays import Arrays
-from gluon.passes.stages.ahead import find_addressing
+from gluon.passes.stages.ahead import addressing_of, find_addressing
 
 SMALL_BYTES = 2048  # of a tile that is worth a stage although no product waits for it
 _GLOBAL = Trait.READS_GLOBAL | Trait.WRITES_GLOBAL
@@ -27,6 +28,11 @@ def stages_of(loop: Op, options: Options, target: Target) -> int:
     if not isinstance(count, int) or not 0 <= count < 64:
         raise CompilationError(f"num_stages must be a number from 0 to 63, not {count!r}", None, loop.location)
     return count
+
+
+def trips_of(loop: Op) -> int | None:
+    bounds = [ops.constant_of(bound) for bound in loop.operands[:3]]
+    return len(range(*bounds)) if None not in bounds and bounds[2] else None  # type: ignore[arg-type]
 
 
 def is_product(op: Op) -> bool:
@@ -49,7 +55,7 @@ class Selection:
         self.function, self.users = function, users_in(function.body)
 
     @cached_property
-    def _arrays(self) -> Arrays:
+    def arrays(self) -> Arrays:
         return Arrays(self.function)
 
     def loads(self, loop: Op) -> tuple[list[Op], set[Op]]:
@@ -60,19 +66,44 @@ class Selection:
         body = loop.regions[0]
         inside = list(body.walk())
         takes_all = STAGES.get(loop) is not None
-        if not (takes_all or any(map(is_product, inside))) or any(self._orders(op, body) for op in inside):
+        if not (takes_all or any(map(is_product, inside))):
             return [], set()
-        writes = [op for op in inside if op.kind.traits & Trait.WRITES_GLOBAL]
-        movable = {op for op in body.ops if all(self._moves(inner, writes) for inner in walk_op(op))}
         feeding = _feeding(inside)
-        found = [
-            op
-            for op in body.ops
-            if op.kind in (ops.load, fetch) and op in movable
-            if takes_all or op.result in feeding or _bytes(op.result) <= SMALL_BYTES
-        ]
+        return self._loads(body, lambda op: takes_all or op.result in feeding or _bytes(op.result) <= SMALL_BYTES)
+
+    def streams(self, loop: Op) -> tuple[list[Op], set[Op]]:
+        """The same for the loops that `loads` leaves alone."""
+        body = loop.regions[0]
+        if STAGES.get(loop) is not None or any(is_product(op) or op.kind.queue for op in body.walk()):
+            return [], set()
+        own = {*body.args, *(result for op in body.ops for result in op.results)}
+        loads, movable = self._loads(body, lambda op: op.kind is ops.load and op["ptr"] in own)
+        addressings = {load: addressing_of(body, [load], movable).ops for load in loads}
+        # A load that its own address depends on cannot start sooner, and a reduction is too much to repeat.
+        return [load for load in loads if not any(op is load or op.regions for op in addressings[load])], movable
+
+    def _loads(self, body: Block, is_wanted: Callable[[Op], bool]) -> tuple[list[Op], set[Op]]:
+        if any(self._orders(op, body) for op in body.walk()):
+            return [], set()
+        writes = [op for op in body.walk() if op.kind.traits & Trait.WRITES_GLOBAL]
+        movable = {op for op in body.ops if all(self._moves(inner, writes) for inner in walk_op(op))}
+        found = [op for op in body.ops if op.kind in (ops.load, fetch) and op in movable and is_wanted(op)]
         movable -= {op for op in body.ops if op.kind is fetch}
         return [op for op in found if find_addressing(body, [op], movable)], movable
+
+    def around(self, outer: Op) -> tuple[Op, set[Op]] | None:
+        """For a loop with `flatten`: the one loop inside it, and those of its operations that can start ahead."""
+        body = outer.regions[0]
+        loops = [op for op in body.walk() if op.kind in LOOPS]
+        if not FLATTEN.get(outer) or len(loops) != 1 or loops[0] not in body.ops:
+            return None
+        inside = set(walk_op(loops[0]))
+        writes = [op for op in body.walk() if op.kind.traits & Trait.WRITES_GLOBAL]
+        if any(self._orders(op, body) for op in body.walk() if op not in inside):
+            return None
+        if not all(self._moves(op, writes) for op in inside if op.kind is ops.load):
+            return None
+        return loops[0], {op for op in body.ops if all(self._moves(inner, writes) for inner in walk_op(op))}
 
     def _orders(self, op: Op, body: Block) -> bool:
         """Whether `op` may wait for another thread's stores, so that no load may pass it."""
@@ -91,7 +122,7 @@ class Selection:
 
     def _moves(self, op: Op, writes: list[Op]) -> bool:
         if op.kind in (ops.load, fetch):
-            return not any(self._arrays.may_overlap(op, write) for write in writes)
+            return not any(self.arrays.may_overlap(op, write) for write in writes)
         return not is_product(op) and bool(is_pure(op) or op.regions or op.kind.traits & Trait.TERMINATOR)
 
 

@@ -14,23 +14,23 @@ from gluon.ir.backend import Backend, Options, Target
 from gluon.ir.builder import Builder
 from gluon.ir.nodes import Function, Module, Op, Value, clone_function
 from gluon.ir.ops.pipeline import fetch
+from gluon.ir.products import is_by_columns
 from gluon.ir.rewrite import Rewriter
 from gluon.ir.tags import FRUGAL, WARNING
 from gluon.ir.types import SharedType, TensorType
 from gluon.ir.verify import function_site
-from gluon.layouts import gf2
 from gluon.layouts.choose import shared_layout_for
-from gluon.layouts.linear import dim_mask
 from gluon.layouts.ragged import is_ragged
 from gluon.passes import allocate_shared, clean_up
 from gluon.passes.analysis.axis import Axes
 from gluon.passes.analysis.vectors import Facts, vector_width
 from gluon.passes.layout.costs import LEAST_COPY
 from gluon.passes.layout.forwarding import permuted_type
-from gluon.passes.stages.ahead import Addressing, Ahead, find_addressing
-from gluon.passes.stages.registers import prefetch
-from gluon.passes.stages.rings import Copies, Rings
-from gluon.passes.stages.selection import Selection, is_product, is_scheduled, stages_of
+from gluon.passes.stages.ahead import Ahead, addressing_of
+from gluon.passes.stages.prefill import fill_for_next_tile, fill_while_loading
+from gluon.passes.stages.registers import prefetch_in_levels, within
+from gluon.passes.stages.rings import Copies, Rings, Size
+from gluon.passes.stages.selection import Selection, is_product, is_scheduled, stages_of, trips_of
 
 _ENOUGH_CTAS = 4  # on a multiprocessor
 _FLIP = (1, 0)
@@ -59,16 +59,16 @@ def fits(module: Module, backend: Backend) -> bool:
     except CompilationError:  # shared memory ran out. Any other error comes up again without stages
         return False
     scratch = {op: buffer.size for op, buffer in shared.of.items() if op.kind is ops.convert_layout}
-    if (now := _resident(shared.size, backend.target)) < _resident(shared.size - sum(scratch.values()), backend.target):
+    if (now := resident(shared.size, backend.target)) < resident(shared.size - sum(scratch.values()), backend.target):
         for op in scratch:
             FRUGAL[op] = True
-        pays = _resident(allocate_shared(module, backend).size, backend.target) > now
+        pays = resident(allocate_shared(module, backend).size, backend.target) > now
         for op in scratch:
             FRUGAL[op] = pays
     return True
 
 
-def _resident(size: int, target: Target) -> int:
+def resident(size: int, target: Target) -> int:
     """How many CTAs with this much shared memory fit a multiprocessor, as far as that matters."""
     whole = target.multiprocessor
     return min(whole.shared // max(size + whole.reserved_shared, 1), _ENOUGH_CTAS) if whole else 1
@@ -93,16 +93,9 @@ def is_wide(access: Op, facts: Facts, least: int = LEAST_COPY) -> bool:
     return vector_width(access["ptr"], access["mask"], facts) * access["ptr"].type.dtype.element_ty.itemsize >= least
 
 
-def is_by_columns(tile: TensorType) -> bool:
-    """Whether a thread's neighbouring elements, or else those of neighbouring lanes, are in one column of a matrix."""
-    first = next(filter(None, (*gf2.independent(tile.linear["register"])[:1], *tile.linear["lane"])), 0)
-    return tile.rank == 2 and bool(first & dim_mask(tile.shape, 0))
-
-
 class Stager(Rewriter):
     """One attempt at giving stages to the loops of the module's entry."""
 
-    spare_registers: ClassVar[int] = 16  # of a thread, for loads that run ahead
     has_predicates: ClassVar[bool] = True  # or a mask may cost a branch for each instruction
 
     def __init__(self, module: Module, backend: Backend, options: Options, allowance: Allowance) -> None:
@@ -113,6 +106,7 @@ class Stager(Rewriter):
         self.selection = Selection(self.function)
         self.users = self.selection.users
         self.rings: dict[Op, Rings] = {}
+        self.prefetches: dict[Op, list[Op]] = {}  # in each loop, what loads the next tiles into registers
         self.changed = False
         self._facts: Facts | None = None
 
@@ -126,11 +120,27 @@ class Stager(Rewriter):
         """The buffer that a tile goes through after it has arrived in registers, if any."""
         return None
 
+    def spare_registers(self, loop: Op) -> int:
+        """Of a thread, for loads that run ahead."""
+        return 16
+
     def ways(self, buffers: dict[Op, SharedType]) -> list[Copies]:
         return [Copies(buffers)]
 
+    def ring_size(self, loop: Op, buffers: dict[Op, SharedType], count: int) -> Size:
+        """A ring that only threads read can do with a slot less, which pays if more CTAs then fit a multiprocessor."""
+        tight = frozenset(load for load in buffers if load.kind is not fetch and not self.stores_of(load.result))
+        taken, target = self.bytes_of(loop, buffers, count), self.site.target
+        saved = sum(buffers[load].nbytes for load in tight)
+        if not self.allowance.frugal and resident(taken - saved, target) == resident(taken, target):
+            return Size(count - 1)
+        return Size(count - 1, 0) if len(tight) == len(buffers) else Size(count - 1, 1, tight)
+
     def finish(self) -> None:
         """Schedules the products, once the loads run ahead."""
+
+    def after_cleaning(self) -> None:
+        """Looks at the loops as they will stay."""
 
     def can_copy(self, copy: Op, facts: Facts) -> bool:
         return is_wide(copy, facts)
@@ -148,17 +158,22 @@ class Stager(Rewriter):
 
     def run(self) -> bool:
         """Whether the result fits."""
-        loops = (op for op in self.function.body.walk() if op.kind is ops.for_ and self.stages(op) > 1)
-        chosen = {loop: found for loop in loops if (found := self.selection.loads(loop))[0]}
+        loops = [op for op in self.function.body.walk() if op.kind is ops.for_]
+        chosen = {loop: found for loop in loops if self.stages(loop) > 1 and (found := self.selection.loads(loop))[0]}
+        nests = {loop: nest for loop in loops if not self.allowance.frugal and (nest := self.selection.around(loop))}
         self._facts = Axes(self.function).run(self.function) if chosen else None
         for loop in self.walk(self.function.body):
             if loop in chosen:
                 self._stage(loop, *chosen[loop])
         if any(rings.nbytes > self.site.target.shared_bytes for rings in self.rings.values()):
             return False
+        for loop in self.walk(self.function.body) if nests else ():
+            if loop in nests and (rings := self.rings.get(nests[loop][0])):
+                fill_for_next_tile(Builder(self.block, self.site, loop.location), loop, rings, nests[loop][1])
         self.finish()
         if self.changed:
             clean_up(self.module, self.site.target)
+            self.after_cleaning()
         return not self.changed or (self._copies_are_wide() and fits(self.module, self.backend))
 
     def _copies_are_wide(self) -> bool:
@@ -176,51 +191,33 @@ class Stager(Rewriter):
             WARNING[loop] = f"{wanted} stages do not fit in shared memory, so this loop has {count}"
         if count == 1:
             return
-        indices = set(self._addressing(loop, loads, movable).ops)
+        indices = set(addressing_of(body, loads, movable).ops)
         copied = (load for load in loads if load not in indices and load.location not in self.allowance.narrow)
         buffers = {load: type for load in copied if (type := self.ring_buffer(load))}
-        b = Builder(self.block, self.site, loop.location)
-        early = self._within_budget([load for load in loads if load not in buffers and load.kind is not fetch])
-        for level in self._levels(loop, early, movable):
-            before = set(body.ops)
-            through = {load: None if load in indices else self.register_buffer(load) for load in level}
-            masked = self.has_predicates or all(load["mask"] for load in level)
-            prefetch(Ahead(b, loop, self._addressing(loop, level, movable), masked), through)
-            movable |= set(body.ops) - before
+        b, start = Builder(self.block, self.site, loop.location), len(self.block.ops)
+        others = [load for load in loads if load not in buffers and load.kind is not fetch]
+        early = within(others, self.spare_registers(loop), self.facts)
+        through = {load: None if load in indices else self.register_buffer(load) for load in early}
+        if early:
+            self.prefetches[loop] = prefetch_in_levels(b, loop, through, movable, self.has_predicates)
         if buffers:
             masked = all(load.kind is ops.load for load in buffers)
-            ahead = Ahead(b, loop, self._addressing(loop, list(buffers), movable), masked)
+            ahead = Ahead(b, loop, addressing_of(body, list(buffers), movable), masked)
             note = f"fetched in {count} stages" + f", since {wanted} do not fit" * (count < wanted)
-            self.rings[loop] = Rings(ahead, self.ways(buffers), count - 1, self._is_tight(buffers, count), note)
+            trips = trips_of(loop) or count
+            size = Size(trips, 0, repeats=False) if trips < count else self.ring_size(loop, buffers, count)
+            self.rings[loop] = Rings(ahead, self.ways(buffers), size, note)
             self.insert_after(*self.rings[loop].build())
+            self.rings[loop].prefill = self.block.ops[start:]
+            fill_while_loading(self.block, start)
         self.changed |= bool(early or buffers)
 
-    def _addressing(self, loop: Op, loads: list[Op], movable: set[Op]) -> Addressing:
-        found = find_addressing(loop.regions[0], loads, movable)
-        assert found is not None
-        return found
-
-    def _levels(self, loop: Op, loads: list[Op], movable: set[Op]) -> list[list[Op]]:
-        """Indices first. Each level runs those before it ahead once more, so no load waits for its index."""
-        inner = set(self._addressing(loop, loads, movable).ops)
-        levels = [load for load in loads if load in inner], [load for load in loads if load not in inner]
-        return [level for level in levels if level]
-
-    def _within_budget(self, loads: list[Op]) -> list[Op]:
-        """The smallest first."""
-        chosen, left = set(), self.spare_registers
-        for load in sorted(loads, key=_registers):
-            if (left := left - _registers(load)) >= 0:
-                chosen.add(load)
-        return [load for load in loads if load in chosen]
-
-    def _is_tight(self, buffers: dict[Op, SharedType], count: int) -> bool:
-        """A ring that only threads read can do with a slot less, which pays if more CTAs then fit a multiprocessor."""
-        if any(load.kind is fetch or self.stores_of(load.result) for load in buffers):
-            return False
-        size = sum(type.nbytes for type in buffers.values())
-        resident = [_resident(slots * size, self.site.target) for slots in (count, count - 1)]
-        return self.allowance.frugal or resident[1] > resident[0]
+    def bytes_of(self, loop: Op, buffers: dict[Op, SharedType], slots: int) -> int:
+        """An estimate of the shared memory that the loop takes, with rings of so many slots."""
+        staged = {op.result for load in buffers for op, _ in self.stores_of(load.result)}
+        used = {value for op in loop.regions[0].ops for value in op.operands} - staged
+        others = (value.type for value in used if value.op and value.op.kind is ops.local_alloc)
+        return sum(type.nbytes for type in others) + slots * sum(type.nbytes for type in buffers.values())
 
     def stores_of(self, tile: Value) -> list[tuple[Op, bool]]:
         """The allocations that take a tile, and for each whether it takes the transpose."""
@@ -245,10 +242,3 @@ class Stager(Rewriter):
 
 def flipped_type(type: SharedType, flipped: bool) -> SharedType:
     return permuted_type(type, _FLIP) if flipped else type
-
-
-def _registers(load: Op) -> int:
-    type = load.result.type
-    if not isinstance(type, TensorType):
-        return 1
-    return -(-(type.dtype.itemsize << len(gf2.independent(type.linear["register"]))) // 4)
