@@ -87,6 +87,7 @@ class NvidiaEmitter(Emitter):
         super().__init__(unit, function)
         self.warps = warps or WarpPlan(self.num_warps, self.num_warps)
         self.barrier_id = 0
+        self.varying_barrier_id: Reg | None = None  # in its place, in code that partitions share
         self.program_barriers: dict[int, Reg] = {}  # by the first warp of a partition
         self.tensor_memory = Reservation(i32(0), 0, 1)
         self.global_scratch = Reg("ptr addrspace(1)", "%global_scratch")
@@ -157,7 +158,9 @@ class NvidiaEmitter(Emitter):
         if self.num_warps == 1:
             Asm(self).run("bar.warp.sync 0xffffffff")
         else:
-            Asm(self).run(f"bar.sync {self.barrier_id}, {self.num_warps * 32}" if self.warps.regions else "bar.sync 0")
+            asm = Asm(self)
+            id = self.barrier_id if self.varying_barrier_id is None else asm(self.varying_barrier_id)
+            asm.run(f"bar.sync {id}, {self.num_warps * 32}" if self.warps.regions else "bar.sync 0")
 
     def cta_barrier(self) -> None:
         """The warps of all partitions meet."""

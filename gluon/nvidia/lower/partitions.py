@@ -17,10 +17,12 @@ from gluon.ir import ops
 from gluon.ir.nodes import Op, Value
 from gluon.ir.ops.probes import edge, timeline
 from gluon.ir.tags import PARTITIONS
+from gluon.ir.types import TensorType
 from gluon.nvidia import ops as nv
 from gluon.nvidia.lower.asm import Asm
 from gluon.nvidia.lower.emitter import NvidiaEmitter, nvidia_lowers
 from gluon.nvidia.passes.captures import STORED
+from gluon.nvidia.plans.copies import copies_of_default
 from gluon.nvidia.plans.warps import FEWEST_REGISTERS, GROUP, WHOLE_CTA
 
 _SLOT = 8  # bytes for any capture
@@ -62,6 +64,9 @@ def lower_kernel_body(e: NvidiaEmitter, args: list[Tile]) -> None:
         e.lower_block(e.function.body, args)
         return
     arguments = dict(zip(e.function.body.args, args))
+    if copies := _copies(e):
+        _run_sharing(e, arguments, copies)
+        return
 
     def default() -> None:
         _set_registers(e, e.warps.launch_registers, e.warps.idle_registers)
@@ -76,6 +81,58 @@ def lower_kernel_body(e: NvidiaEmitter, args: list[Tile]) -> None:
             (_dispatch if e.warps.dispatches else _run_in_order)(e, arguments)
 
     e.choose(e.compare("ult", e.warp_in_cta(), e.warps.default), default, workers)
+
+
+def _copies(e: NvidiaEmitter) -> list[int]:
+    """The workers that can share their code with the default partition, in a kernel that only sets up its partitions.
+
+    Probes and scratch memory belong to one partition, so code that has them is not shared.
+    """
+    op, body = e.warps.tasks[0], e.function.body.ops
+    if len(e.warps.tasks) > 1 or e.warps.dispatches or e.unit.options.sanitize:
+        return []
+    before, after = body[: body.index(op)], body[body.index(op) + 1 : -1]
+    has_tiles = any(isinstance(result.type, TensorType) for earlier in before for result in earlier.results)
+    if has_tiles or any(later.kind is not ops.local_dealloc for later in after):
+        return []
+    region, counts = e.warps.regions[op], op.attrs["worker_warps"]
+    return [
+        worker
+        for worker in (copies_of_default(op) if e.warps.default in counts else ())
+        if counts[worker] == e.warps.default >= GROUP
+        and region.group_registers.get(region.first_warps[worker]) == region.group_registers.get(0)
+        and not any(inner in e.plan.shared.of for inner in op.regions[worker + 1].walk())
+    ]
+
+
+def _run_sharing(e: NvidiaEmitter, arguments: dict[Value, Tile], copies: list[int]) -> None:
+    """The default warps set up, and then run the first copy's code. Budgets change only once the roles have parted."""
+    op, body = e.warps.tasks[0], e.function.body
+    region, warp, count = e.warps.regions[op], e.warp_in_cta(), e.warps.default
+    is_default = e.compare("ult", warp, count)
+
+    def set_up() -> None:
+        e.tiles = e.tiles_in[body] = dict(arguments)
+        for earlier in body.ops[: body.ops.index(op)]:
+            e.lower_op(earlier)
+        _store_captures(e, op)
+
+    e.when(is_default, set_up)
+    e.debug = e.unit.line_info(op, e.subprogram, "")
+    e.cta_barrier()
+    shares, barrier = is_default, i32(0)
+    for worker in copies:
+        is_copy = e.compare("ult", e.sub(warp, region.first_warps[worker]), count)
+        shares, barrier = e.binary("or", shares, is_copy), e.select(is_copy, i32(region.barriers[worker]), barrier)
+    run = partial(_run_worker, e, op, arguments, e.warps.launch_registers)
+
+    def run_shared() -> None:
+        e.varying_barrier_id = barrier
+        run(region.first_warps[copies[0]], copies[0])
+        e.varying_barrier_id = None
+
+    others = [(test, partial(run, first, worker)) for test, first, worker in _roles(e, op) if worker not in copies]
+    _first_of(e, [(shares, run_shared), *others])
 
 
 def _run_in_order(e: NvidiaEmitter, arguments: dict[Value, Tile]) -> None:
@@ -113,26 +170,29 @@ def _run_task(e: NvidiaEmitter, op: Op, arguments: dict[Value, Tile]) -> None:
     if op.kind in WHOLE_CTA:
         _cluster_barrier(e, op)
         return
-    region, warp = e.warps.regions[op], e.warp_in_cta()
-    cases, busy = [], set[int]()
+    run = partial(_run_worker, e, op, arguments, FEWEST_REGISTERS)
+    _first_of(e, [(test, partial(run, first, worker)) for test, first, worker in _roles(e, op)])
+
+
+def _roles(e: NvidiaEmitter, op: Op) -> Iterator[tuple[Reg, int, int | None]]:
+    """For the warps beyond the default ones: whether this one has the role, its first warp, and its worker."""
+    region, warp, busy = e.warps.regions[op], e.warp_in_cta(), set[int]()
     for worker, (first, count) in enumerate(zip(region.first_warps, op.attrs["worker_warps"])):
-        cases.append(
-            (e.compare("ult", e.sub(warp, first), count), partial(_run_worker, e, op, first, worker, arguments))
-        )
+        yield e.compare("ult", e.sub(warp, first), count), first, worker
         busy.update(range(first, first + count))
     # Idle warps take their group's budget, since setmaxnreg needs all four.
     for group in sorted({index & -GROUP for index in range(e.warps.default, e.warps.total) if index not in busy}):
-        cases.append(
-            (e.compare("eq", e.and_(warp, -GROUP), group), partial(_run_worker, e, op, group, None, arguments))
-        )
-    _first_of(e, cases)
+        yield e.compare("eq", e.and_(warp, -GROUP), group), group, None
 
 
-def _run_worker(e: NvidiaEmitter, op: Op, first: int, worker: int | None, arguments: dict[Value, Tile]) -> None:
+def _run_worker(
+    e: NvidiaEmitter, op: Op, arguments: dict[Value, Tile], held: int | None, first: int, worker: int | None
+) -> None:
+    """`held` is the budget that the warp comes with."""
     region = e.warps.regions[op]
     e.debug = e.unit.line_info(op, e.subprogram, "")
     registers = region.group_registers.get(first & -GROUP)
-    _set_registers(e, FEWEST_REGISTERS, registers)
+    _set_registers(e, held, registers)
     if worker is not None:
         e.tiles = dict(arguments)
         for value, slots in _slots(e, op):
@@ -178,11 +238,15 @@ def _partition(e: NvidiaEmitter, op: Op, index: int, warps: int, first: int, bar
     e.partition, e.num_warps, e.first_warp, e.barrier_id = saved
 
 
-@nvidia_lowers(ops.warp_specialize, scratch=lambda op, site, machine: _SLOT * len(_stored(op)))
-def _warp_specialize(e: NvidiaEmitter, op: Op, captures: list[Tile]) -> list[Tile]:
+def _store_captures(e: NvidiaEmitter, op: Op) -> None:
     stores = [(part, slot) for value, slots in _slots(e, op) for part, slot in zip(e.tiles[value], slots)]
     if stores:
         e.store_when(e.compare("eq", e.thread, 0), stores)
+
+
+@nvidia_lowers(ops.warp_specialize, scratch=lambda op, site, machine: _SLOT * len(_stored(op)))
+def _warp_specialize(e: NvidiaEmitter, op: Op, captures: list[Tile]) -> list[Tile]:
+    _store_captures(e, op)
     if e.warps.dispatches:
         _announce(e, e.warps.tasks.index(op))
     e.cta_barrier()
