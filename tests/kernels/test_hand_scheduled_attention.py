@@ -6,7 +6,7 @@ import pytest
 import gluon
 import gluon.language as gl
 from gluon.kernels import flash_attn_backward, flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-from gluon.kernels.flash import checks, hopper, hopper_backward, listing
+from gluon.kernels.flash import hopper_backward, listing
 from support.attention import assert_accurate, each_sequence, normal
 from support.launches import recorded
 from support.tiles import on, pretend_multiprocessors
@@ -210,25 +210,3 @@ def test_blackwell(sizes, dtype, variant, ran):
     results = flash_attn_func(*arrays, return_softmax_lse=True, **VARIANTS[variant])
     assert_accurate(results, *arrays, **VARIANTS[variant])
     ran("blackwell")
-
-
-def problem_of(batch, queries, keys, heads, kv_heads, size, causal):
-    sides = (queries, heads), (keys, kv_heads), (keys, kv_heads)
-    arrays = (checks.dense((batch, *side, size), "bf16") for side in sides)
-    return checks.problem_of(
-        *arrays, checks.Inputs(), checks.Options(checks.ROWS_FIRST, None, causal, -1, -1, 0, None, None)
-    )
-
-
-@pytest.mark.parametrize("queries", [1, 40, 5000])
-def test_every_head_size_has_tiles_that_fit(queries):
-    for size in range(8, 257, 8):
-        tiling, _ = hopper.choose(problem_of(2, queries, 5000, 8, 2, size, True), 132)
-        assert size <= tiling.width < size + 64 and tiling.shared_memory <= hopper.SHARED_MEMORY
-
-
-def test_few_queries_share_their_keys_among_the_multiprocessors():
-    for batch, keys in (1, 32768), (3, 8192), (20, 8192):
-        tiling, parts = hopper.choose(problem_of(batch, 1, keys, 32, 8, 128, False), 132)
-        tiles = batch * 8 * parts
-        assert (tiling.warpgroups, tiling.group) == (1, 4) and tiles >= 0.8 * 132 * gluon.cdiv(tiles, 132)

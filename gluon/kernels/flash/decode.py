@@ -27,7 +27,6 @@ from gluon.language.nvidia.ampere import async_copy, mma_v2
 GROUP, KEYS, STAGES = gl.constexpr(16), gl.constexpr(16), gl.constexpr(4)  # an MMA is 16 query heads tall
 MMA = gl.NVMMADistributedLayout([2, 0], [1, 1], [16, 8])
 LEFT, RIGHT = gl.DotOperandLayout(0, MMA, 2), gl.DotOperandLayout(1, MMA, 2)
-LARGE_PAGE = 64  # keys; from here on, Hopper's TMA loads a block in few enough boxes
 
 
 @gluon.aggregate
@@ -94,7 +93,7 @@ def span_kernel(q, k, v, sums, lses, rules, group):
 
 
 def takes(problem: Problem, target: str) -> bool:
-    if target == "sm_90" and not (problem.paged and problem.k.shape[2] < LARGE_PAGE):
+    if target == "sm_90" and not (problem.paged and problem.k.shape[2] % 16):  # TMA serves the others
         return False
     is_decoding = problem.cached and problem.queries == 1 and not problem.packed and problem.mask_mod is None
     fits = (

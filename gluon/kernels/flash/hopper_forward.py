@@ -13,14 +13,18 @@ import gluon
 import gluon.language as gl
 from gluon.kernels.flash import hopper_fp8
 from gluon.kernels.flash.hopper_keys import KeyBlock, accumulator_columns, masked_scores
+from gluon.kernels.flash.hopper_softmax import ROWS, ThreadSoftmax, for_rows, mma_layout
 from gluon.kernels.flash.hopper_tiles import Work, schedules
 from gluon.kernels.flash.rows import elements, store_rows
-from gluon.kernels.flash.softmax import Softmax
+from gluon.language.nvidia import hopper
 from gluon.language.nvidia.ampere import async_copy
 from gluon.language.nvidia.hopper import fence_async_shared, named_barrier, tma, warpgroup_mma, warpgroup_mma_wait
 from gluon.pipeline import Channel
 
-ROWS = gl.constexpr(64)  # of one warpgroup
+LONG_ROW = gl.constexpr(1024)  # keys; in shorter rows, some weight stands out in nearly every block
+SAMPLE = gl.constexpr(256)  # keys, which tell whether a tile's rows are flat
+# The shuffle tells the assembler that all lanes have the same number.
+WARPGROUP = gl.constexpr("mov.u32 $0, %tid.x; shr.u32 $0, $0, 7; shfl.sync.idx.b32 $0, $0, 0, 31, -1;")
 
 
 class Outputs(NamedTuple):
@@ -31,19 +35,14 @@ class Outputs(NamedTuple):
     lse: Any
 
 
-@gluon.constexpr_function
-def mma_layout(columns, tiling):
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32 // tiling.itemsize])
-
-
-@gluon.constexpr_function
-def operand_layout(columns, tiling):
-    return gl.DotOperandLayout(0, mma_layout(columns, tiling), 4 // tiling.itemsize)
-
-
 @gluon.jit
-def scale_rows(x, factors):
-    return x * gl.convert_layout(factors, gl.SliceLayout(1, x.type.layout), assert_trivial=True)[:, None]
+def load_queries(ring, q, tile, T: gl.constexpr):
+    sequence, (slot, ring) = tile.sequence, ring.acquire()
+    slot.commit()
+    for index in gl.static_range(T.warpgroups):
+        corner = [sequence.q_outer, tile.place.head, sequence.q_start + tile.place.row + index * ROWS, 0]
+        tma.async_load(q, corner, slot.full, slot.buffer.index(index))
+    return ring
 
 
 @gluon.jit
@@ -53,13 +52,13 @@ def load(schedule, rings, q, k, v):
     schedule = schedule.start()
     if not schedule.more():
         return
-    behind = KeyBlock.first_of(work.tile(schedule.place()), work.tiling).at(-1)
+    behind = KeyBlock.first_of(work.tile(schedule.place()), work).at(-1)
     while schedule.more():
         tile = work.tile(schedule.place())
-        sequence, place, block = tile.sequence, tile.place, KeyBlock.first_of(tile, work.tiling)
+        block = KeyBlock.first_of(tile, work)
         k_ring = block.load(k_ring, k)
         if q_ring is not None:
-            q_ring = q_ring.load(q, [sequence.q_outer, place.head, sequence.q_start + place.row, 0])
+            q_ring = load_queries(q_ring, q, tile, work.tiling)
         if behind.column >= 0:
             v_ring = behind.load_values(v_ring, v)
         last = block.column
@@ -76,7 +75,11 @@ class Warpgroup:
     """What one warpgroup does with its 64 rows of a tile."""
 
     tiling: gl.constexpr
-    index: gl.constexpr
+    index: gl.tensor
+    # Its own buffers, or None: for the output, for a block of V in fp16, and for `is_flat`.
+    staging: Any
+    widened: Any
+    totals: Any
 
     @gluon.jit
     def take_turn(self):
@@ -86,7 +89,7 @@ class Warpgroup:
     @gluon.jit
     def pass_turn(self):
         if self.tiling.warpgroups > 1:
-            named_barrier.arrive((self.index + 1) % self.tiling.warpgroups, warps=8)
+            named_barrier.arrive(gl.where(self.index == self.tiling.warpgroups - 1, 0, self.index + 1), warps=8)
 
     @gluon.jit
     def rows(self, tile, layout: gl.constexpr):
@@ -101,38 +104,36 @@ class Warpgroup:
             return self.gather_queries(*source, tile), source
         else:
             slot, q_ring = source.wait()
-            q = slot.buffer.slice(self.index * ROWS, ROWS)
-            if self.tiling.q_in_registers:
-                q = q.load(operand_layout(self.tiling.keys, self.tiling))
-                fence_async_shared()  # TMA writes the slot next
-                slot.release()
-            return q, q_ring
+            return slot.buffer.index(self.index).slice(0, self.tiling.depth, dim=1), q_ring
 
     @gluon.jit
-    def gather_queries(self, q, buffer, tile):
+    def gather_queries(self, q, buffers, tile):
         """A group may have any number of heads, so these rows are no box that TMA could load."""
-        sequence = tile.sequence
+        sequence, buffer = tile.sequence, buffers.index(self.index)
         head, rows = self.rows(tile, gl.BlockedLayout([1, 16 // self.tiling.itemsize], [8, 4], [4, 1], [1, 0]))
         pointers, mask = elements(q, sequence.q_outer, head, sequence.q_start + rows, rows < sequence.queries)
         async_copy.async_load(buffer, pointers, mask)
         async_copy.commit_group()
         async_copy.wait_group(0)
         fence_async_shared()
-        return buffer
+        return buffer.slice(0, self.tiling.depth, dim=1)
 
     @gluon.jit
     def start_scores(self, q, k_ring):
         N: gl.constexpr = self.tiling.keys
         slot, k_ring = k_ring.wait()
         self.take_turn()
-        zeros = gl.zeros([ROWS, N], gl.float32, mma_layout(N, self.tiling))
-        return warpgroup_mma(q, slot.buffer.permute([1, 0]), zeros, is_async=True), slot, k_ring
+        keys = slot.buffer.slice(0, self.tiling.depth, dim=1)
+        zeros = gl.zeros([ROWS, N], gl.float32, mma_layout(N, self.tiling.itemsize))
+        return warpgroup_mma(q, keys.permute([1, 0]), zeros, is_async=True), slot, k_ring
 
     @gluon.jit
     def start_output(self, p, v_ring, out):
         slot, v_ring = v_ring.wait()
-        v = slot.buffer.permute([1, 0]) if self.tiling.itemsize == 1 else slot.buffer
-        return warpgroup_mma(p, v, out, is_async=True), slot, v_ring
+        v = slot.buffer.permute([1, 0]) if self.tiling.p_itemsize == 1 else slot.buffer
+        if self.widened is not None:
+            v = hopper_fp8.widen(v, self.widened)
+        return warpgroup_mma(p, v.slice(0, self.tiling.columns, dim=1), out, is_async=True), slot, v_ring
 
     @gluon.jit
     def scores(self, products, tile, column, MASKED: gl.constexpr):
@@ -146,70 +147,112 @@ class Warpgroup:
             return sequence.scores(products, head, rows, first + columns, WHOLE=True)
 
     @gluon.jit
-    def first_softmax(self, products, tile, column):
-        lift: gl.constexpr = hopper_fp8.LIFT if self.tiling.itemsize == 1 else 0
-        exact: gl.constexpr = tile.sequence.rules.settings.score_mod is not None
-        return Softmax.start(self.scores(products, tile, column, MASKED=True), tile.sequence.factor, lift, exact)
+    def first_softmax(self, products, tile, column, dtype):
+        T: gl.constexpr = self.tiling
+        settings = tile.sequence.rules.settings
+        may_be_whole: gl.constexpr = T.warpgroups == 2 and not T.several_masks and settings.right is None
+        if may_be_whole and tile.blocks.masked <= tile.first < tile.end:
+            scores = products
+        else:
+            scores = self.scores(products, tile, column, MASKED=True)
+        return ThreadSoftmax.start(scores, tile.sequence.factor, dtype, settings.score_mod is not None, T)
 
     @gluon.jit
-    def as_p(self, weights, dtype):
-        """An accumulator's registers are already those of the next product's A, so this moves nothing."""
-        p = hopper_fp8.as_weights(weights) if self.tiling.itemsize == 1 else weights.to(dtype)
-        return gl.convert_layout(p, operand_layout(self.tiling.value_width, self.tiling), assert_trivial=True)
-
-    @gluon.jit
-    def step(self, state, q, tile, i, MASKED: gl.constexpr):
-        """Adds the last block's `P @ V` to the output, and meanwhile finds P of this block."""
-        k_ring, v_ring, softmax, p, out = state
-        column = tile.column(i)
-        products, k_slot, k_ring = self.start_scores(q, k_ring)
-        out, v_slot, v_ring = self.start_output(p, v_ring, out)
+    def multiply(self, q, rings, p, out):
+        """One turn on the tensor cores. It gives this block's products, while the last block's `P @ V` runs on."""
+        products, k_slot, k_ring = self.start_scores(q, rings[0])
+        out, v_slot, v_ring = self.start_output(p, rings[1], out)
         self.pass_turn()
         products = warpgroup_mma_wait(1, deps=[products])
         k_slot.release()
-        softmax, weights, decay = softmax.add(self.scores(products, tile, column, MASKED), tile.sequence.factor)
-        out, _, weights = warpgroup_mma_wait(0, deps=[out, p, weights])
-        v_slot.release()
-        out = scale_rows(out, decay)
-        return k_ring, v_ring, softmax, self.as_p(weights, p.dtype), out
+        return products, out, v_slot, (k_ring, v_ring)
 
     @gluon.jit
-    def later_blocks(self, state, q, tile):
-        whole = tile.first + 1
-        if self.tiling.several_masks:
-            for i in range(whole, min(tile.blocks.masked, tile.end)):
-                state = self.step(state, q, tile, i, MASKED=True)
-            whole = max(whole, tile.blocks.masked)
-        for i in range(whole, tile.end):
-            state = self.step(state, q, tile, i, MASKED=False)
+    def steps(self, state, q, tile, start, stop, MASKED: gl.constexpr):
+        """Each adds the last block's `P @ V` to the output, and meanwhile finds P of its own block."""
+        rings, softmax, p, out = state
+        for i in range(start, stop):
+            column = tile.column(i)
+            products, pending, v_slot, rings = self.multiply(q, rings, p, out)
+            softmax, weights, decay = softmax.add(self.scores(products, tile, column, MASKED), tile.sequence.factor)
+            out, _, weights = warpgroup_mma_wait(0, deps=[pending, p, weights])
+            v_slot.release()
+            p, out = softmax.as_p(weights), out * for_rows(decay, out)
+        return rings, softmax, p, out
+
+    @gluon.jit
+    def lazy_steps(self, state, q, tile, i):
+        """Revisions stand outside the inner loop, as a jump over them would cost each block a cache miss."""
+        T: gl.constexpr = self.tiling
+        (rings, softmax, p, out), factor = state, tile.sequence.factor
+        limit = gl.full_like(softmax.peak, 2**T.lift)
+        while i < tile.end:
+            limit = softmax.limit(limit, (i - tile.first) * T.keys, (tile.end - tile.first) * T.keys)
+            scores = gl.zeros([ROWS, T.keys], gl.float32, mma_layout(T.keys, T.itemsize))
+            before, goes_on, stands_out = softmax, True, False
+            while goes_on:
+                column, i = tile.column(i), i + 1
+                products, pending, v_slot, rings = self.multiply(q, rings, p, out)
+                before, scores = softmax, self.scores(products, tile, column, MASKED=False)
+                out, _ = warpgroup_mma_wait(0, deps=[pending, p])
+                v_slot.release()
+                softmax, p, stands_out = softmax.attempt(scores, factor, limit)
+                goes_on = (i < tile.end) & ~stands_out
+            if stands_out:
+                softmax, p, decay, limit = before.revision(softmax, p, scores, factor, limit)
+                out *= for_rows(decay, out)
+        return rings, softmax, p, out
+
+    @gluon.jit
+    def whole_blocks(self, state, q, tile, i):
+        """Long rows go on lazily if a sample shows them to be flat. Otherwise a second round takes the rest."""
+        N: gl.constexpr = self.tiling.keys
+        is_long = (tile.end - tile.first) * N >= LONG_ROW
+        stop = gl.where(is_long, max(i, tile.first + gl.cdiv(SAMPLE, N)), tile.end)
+        while i < tile.end:
+            state, i, stop = self.steps(state, q, tile, i, stop, MASKED=False), stop, tile.end
+            if i < tile.end and state[1].is_flat(self.totals, (i - tile.first) * N):
+                state, i = self.lazy_steps(state, q, tile, i), tile.end
         return state
 
     @gluon.jit
-    def store_blocks(self, o, staging, tile, result):
+    def later_blocks(self, state, q, tile):
+        T: gl.constexpr = self.tiling
+        whole = tile.first + 1
+        if T.several_masks:
+            state = self.steps(state, q, tile, whole, min(tile.blocks.masked, tile.end), MASKED=True)
+            whole = max(whole, tile.blocks.masked)
+        if T.is_lazy:
+            return self.whole_blocks(state, q, tile, whole)
+        else:
+            return self.steps(state, q, tile, whole, tile.end, MASKED=False)
+
+    @gluon.jit
+    def store_blocks(self, o, tile, result):
         PIECE: gl.constexpr = self.tiling.piece
-        sequence, place = tile.sequence, tile.place
-        for column in gl.static_range(0, self.tiling.value_width, PIECE):
+        sequence, place, staging = tile.sequence, tile.place, self.staging
+        for column in gl.static_range(0, self.tiling.columns, PIECE):
+            COUNT: gl.constexpr = min(PIECE, self.tiling.columns - column)
             tma.store_wait(0)
-            staging.store(result.slice(column, PIECE, dim=1).to(o.dtype))
+            staging.slice(0, COUNT, dim=1).store(result.slice(column, COUNT, dim=1).to(o.dtype))
             fence_async_shared()
             row = sequence.q_start + place.row + self.index * ROWS
             tma.async_store(o, [sequence.q_outer, place.head, row, column], staging)
 
     @gluon.jit
-    def finish(self, outputs, staging, work, place, softmax, out):
+    def finish(self, outputs, work, place, softmax, out):
         tile = work.tile(place)
         sequence, (o, o_rows, lse) = tile.sequence, outputs
-        head, rows = self.rows(tile, softmax.total.type.layout.parent)
+        head, rows = self.rows(tile, softmax.peak.type.layout.parent)
         factors, logs = softmax.finish(sequence.factor, sequence.sink(head, place.part == 0))
         if lse is not None:
-            gl.store(
-                lse + (sequence.statistic_at(head, rows) * work.parts() + place.part), logs, rows < sequence.queries
-            )
+            at = sequence.statistic_at(head, rows) * work.parts() + place.part
+            gl.store(lse + at, logs, rows < sequence.queries)
 
-        result = scale_rows(out, factors * sequence.v_descale)
+        result = out * for_rows(factors * sequence.v_descale, out)
         # TMA clips at the end of the array, not at that of a packed sequence.
         if o is not None and (o_rows is None or place.row + (self.index + 1) * ROWS <= sequence.queries):
-            self.store_blocks(o, staging, tile, result)
+            self.store_blocks(o, tile, result)
         elif o_rows is not None:
             head, rows = self.rows(tile, result.type.layout)
             row = (sequence.q_start + rows) * work.parts() + place.part
@@ -219,9 +262,8 @@ class Warpgroup:
     def run(self, schedule, queries, k_ring, v_ring, outputs):
         """A tile's last product runs under the next tile's first softmax, so the pipeline never drains."""
         T: gl.constexpr = self.tiling
-        work, o, dtype, staging = schedule.work, outputs.blocks, v_ring.buffers[0].dtype, None
-        if o is not None:
-            staging = gl.allocate_shared_memory(o.dtype, [ROWS, T.piece], o.layout)
+        work, o = schedule.work, outputs.blocks
+        dtype = gl.float8e4nv if T.p_itemsize == 1 else gl.float16 if T.widens else v_ring.buffers[0].dtype
         schedule = schedule.start()
         if not schedule.more():
             return
@@ -234,61 +276,75 @@ class Warpgroup:
         self.pass_turn()
         products = warpgroup_mma_wait(0, deps=[products])
         k_slot.release()
-        softmax, weights = self.first_softmax(products, tile, column)
-        p = self.as_p(weights, dtype)
+        softmax, weights = self.first_softmax(products, tile, column, dtype)
+        rings, p = (k_ring, v_ring), softmax.as_p(weights)
 
         while schedule.more():
-            zeros = gl.zeros([ROWS, T.value_width], gl.float32, mma_layout(T.value_width, T))
-            k_ring, v_ring, sums, p, out = self.later_blocks((k_ring, v_ring, softmax, p, zeros), q, tile)
-            if T.group == 1 and not T.q_in_registers:
+            zeros = gl.zeros([ROWS, T.columns], gl.float32, mma_layout(T.columns, T.p_itemsize))
+            rings, sums, p, out = self.later_blocks((rings, softmax, p, zeros), q, tile)
+            if T.group == 1:
                 queries.previous().release()
             finished, schedule = schedule, schedule.next()
             if schedule.more():
                 tile = work.tile(schedule.place())
-                q, (queries, k_ring, v_ring), softmax, p, out = self.turn_over((queries, k_ring, v_ring), tile, p, out)
+                q, queries, rings, softmax, p, out = self.turn_over(queries, rings, tile, p, out)
             else:
-                pending, _, v_ring = self.start_output(p, v_ring, out)
-                out, _ = warpgroup_mma_wait(0, deps=[pending, p])
+                out, _ = warpgroup_mma_wait(0, deps=[self.start_output(p, rings[1], out)[0], p])
                 softmax = sums
-            self.finish(outputs, staging, work, finished.place(), sums, out)
+            self.finish(outputs, work, finished.place(), sums, out)
         if o is not None:
             tma.store_wait(0)
 
     @gluon.jit
-    def turn_over(self, sources, tile, p, out):
+    def turn_over(self, queries, rings, tile, p, out):
         """The step between two tiles: it completes the output of the last one, and finds the first P of `tile`."""
-        queries, k_ring, v_ring = sources
         column, (q, queries) = tile.first_column(), self.queries(queries, tile)
-        products, k_slot, k_ring = self.start_scores(q, k_ring)
-        out, v_slot, v_ring = self.start_output(p, v_ring, out)
-        self.pass_turn()
-        products = warpgroup_mma_wait(1, deps=[products])
-        k_slot.release()
-        softmax, weights = self.first_softmax(products, tile, column)
+        products, out, v_slot, rings = self.multiply(q, rings, p, out)
+        softmax, weights = self.first_softmax(products, tile, column, p.dtype)
         out, _, weights = warpgroup_mma_wait(0, deps=[out, p, weights])
         v_slot.release()
-        return q, (queries, k_ring, v_ring), softmax, self.as_p(weights, p.dtype), out
+        return q, queries, rings, softmax, softmax.as_p(weights), out
+
+
+@gluon.jit
+def compute(schedule, queries, k_ring, v_ring, outputs, buffers):
+    """Each warpgroup finds its own number, so that all are the same partition to the compiler, and share their code."""
+    T: gl.constexpr = schedule.work.tiling
+    index = gl.inline_asm(WARPGROUP, ("=r",), [], gl.int32) if T.warpgroups > 1 else 0
+    own = [None if each is None else each.index(index) for each in buffers]
+    Warpgroup(T, index, *own).run(schedule, queries, k_ring, v_ring, outputs)
+
+
+@gluon.jit
+def for_each_warpgroup(dtype, shape: gl.constexpr, layout: gl.constexpr, T: gl.constexpr):
+    return gl.allocate_shared_memory(dtype, [T.warpgroups, *shape], layout)
 
 
 @gluon.jit
 def ring_of(descriptor, stages: gl.constexpr, shape: gl.constexpr, T: gl.constexpr):
     buffers = gl.allocate_shared_memory(descriptor.dtype, [stages, *shape], descriptor.layout)
-    return Channel.over([buffers], 4 * T.warpgroups, shape[0] * shape[1] * T.itemsize)
+    return Channel.over([buffers], 4 * T.warpgroups, buffers.nbytes // stages)
 
 
 @gluon.jit(do_not_specialize=["q", "outputs", "rules", "grid"])
 def forward_kernel(q, k, v, outputs, rules, grid, counter, T: gl.constexpr):
     """`q` is a descriptor, or `Rows` if tiles hold groups of heads."""
     loading, computing = schedules(Work(rules, grid, T), counter)
-    q_ring = ring_of(q, T.q_stages, (T.rows, T.width), T) if T.group == 1 else None
+    q_ring = ring_of(q, T.q_stages, (T.warpgroups, ROWS, T.width), T) if T.group == 1 else None
     k_ring = ring_of(k, T.stages, (T.keys, T.width), T)
-    v_ring = ring_of(v, T.stages, (T.value_width, T.keys) if T.itemsize == 1 else (T.keys, T.value_width), T)
-    partitions = []
-    for index in gl.static_range(T.warpgroups):
-        queries = q_ring if T.group == 1 else (q, gl.allocate_shared_memory(k.dtype, [ROWS, T.width], k.layout))
-        partitions += [(Warpgroup(T, index).run, (computing, queries, k_ring, v_ring, outputs))]
+    v_ring = ring_of(v, T.stages, (T.value_width, T.keys) if T.p_itemsize == 1 else (T.keys, T.value_width), T)
+    queries = q_ring if T.group == 1 else (q, for_each_warpgroup(k.dtype, (ROWS, T.width), k.layout, T))
+    o = outputs.blocks
+    buffers = (
+        None if o is None else for_each_warpgroup(o.dtype, (ROWS, T.piece), o.layout, T),
+        for_each_warpgroup(gl.float16, (T.keys, T.value_width), hopper_fp8.WIDENED, T) if T.widens else None,
+        for_each_warpgroup(gl.float32, (ROWS,), gl.SwizzledSharedLayout(1, 1, 1, [0]), T) if T.is_lazy else None,
+    )
+    hopper.grid_dependency_wait()
+    hopper.launch_dependents()
+    computes = [(compute, (computing, queries, k_ring, v_ring, outputs, buffers))] * T.warpgroups
     gl.warp_specialize(
-        [*partitions, (load, (loading, (q_ring, k_ring, v_ring), q, k, v))],
+        [*computes, (load, (loading, (q_ring, k_ring, v_ring), q, k, v))],
         worker_num_warps=[4] * (T.warpgroups - 1) + [1],
         worker_num_regs=T.worker_registers,
     )

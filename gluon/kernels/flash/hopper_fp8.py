@@ -3,6 +3,8 @@
 wgmma cannot transpose 8-bit operands, so a first kernel writes V with its keys contiguous. It also reorders each 16 of
 them: a thread's scores are keys 2t, 2t + 1, 2t + 8 and 2t + 9, but as an operand it must supply 4t to 4t + 3. With V in
 the order of the scores, P never leaves its registers.
+
+That copy pays only if many queries read it. With few, or with a cache, each warpgroup widens its block of V to fp16.
 """
 
 from __future__ import annotations
@@ -20,14 +22,25 @@ from gluon.kernels.flash.problem import Problem
 from gluon.kernels.flash.rows import load_rows, rows_of
 from gluon.kernels.flash.rules import Rules
 from gluon.kernels.flash.sequence import Sequence
+from gluon.language.nvidia import hopper
 
-LIFT = gl.constexpr(8)  # weights go up to 2 ** LIFT, since most would be subnormal in e4m3 if they ended at 1
+WIDENED = gl.NVMMASharedLayout(128, 16)
 
 
 @gluon.jit
 def as_weights(weights):
     by_thread = weights.to(gl.float8e4nv).reshape([weights.shape[0], weights.shape[1] // 16, 2, 4, 2])
     return by_thread.permute([0, 1, 3, 2, 4]).reshape(weights.shape)
+
+
+@gluon.jit
+def widen(v, buffer):
+    """fp16 holds every value of both kinds of fp8."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [0, 1])
+    for row in gl.static_range(0, v.shape[0], 32):
+        buffer.slice(row, 32).store(v.slice(row, 32).load(layout).to(gl.float16))
+    hopper.fence_async_shared()
+    return buffer
 
 
 @gluon.jit
@@ -45,6 +58,7 @@ def corner(sequence, head, column, N: gl.constexpr):
 @gluon.jit(do_not_specialize=["v", "rules", "heads", "blocks", "share"])
 def transpose_kernel(v, out, rules, heads, blocks, share, WIDTH: gl.constexpr, N: gl.constexpr):
     """`out` is [outer, heads, blocks, WIDTH, N], with zeros for padding. `share` programs work on each head."""
+    hopper.launch_dependents()
     number = gl.program_id(0) // share
     head = number % heads
     sequence = Sequence.find(rules, number // heads, head)

@@ -15,6 +15,8 @@ from gluon.kernels.flash import hopper_fp8
 from gluon.kernels.flash.sequence import Sequence
 from gluon.language.nvidia.hopper import tma
 
+EVICT_FIRST = gl.constexpr(gl.CachePolicy(eviction_policy="evict_first"))
+
 
 @gluon.jit
 def accumulator_columns(start, x):
@@ -50,16 +52,17 @@ class KeyBlock:
     sequence: Sequence
     head: gl.tensor
     column: gl.tensor
+    passing: gl.tensor
     tiling: gl.constexpr
 
     @staticmethod
     @gluon.jit
-    def first_of(tile, T: gl.constexpr):
-        return KeyBlock(tile.sequence, tile.kv_head, tile.first_column(), T)
+    def first_of(tile, work):
+        return KeyBlock(tile.sequence, tile.kv_head, tile.first_column(), work.grid.passing != 0, work.tiling)
 
     @gluon.jit
     def at(self, column):
-        return KeyBlock(self.sequence, self.head, column, self.tiling)
+        return KeyBlock(self.sequence, self.head, column, self.passing, self.tiling)
 
     @gluon.jit
     def corner(self, column, FENCED: gl.constexpr):
@@ -74,16 +77,23 @@ class KeyBlock:
     @gluon.jit
     def load(self, ring, source):
         BOX: gl.constexpr = self.tiling.box
+        starts: gl.constexpr = gl.static_range(0, self.tiling.keys, BOX)
+        # The pages are all looked up first, so that those loads overlap one another and the wait.
+        corners = [self.corner(self.column + start, len(source.shape) == 5) for start in starts]
         slot, ring = ring.acquire()
         slot.commit()
-        for start in gl.static_range(0, self.tiling.keys, BOX):
-            corner = self.corner(self.column + start, len(source.shape) == 5)
-            tma.async_load(source, corner, slot.full, slot.buffer.slice(start, BOX))
+        boxes = [slot.buffer.slice(start, BOX) for start in starts]
+        if self.tiling.reads_once and self.passing:
+            for corner, box in zip(corners, boxes):
+                tma.async_load(source, corner, slot.full, box, cache_policy=EVICT_FIRST)
+        else:
+            for corner, box in zip(corners, boxes):
+                tma.async_load(source, corner, slot.full, box)
         return ring
 
     @gluon.jit
     def load_values(self, ring, v):
-        if self.tiling.itemsize == 1:
+        if self.tiling.p_itemsize == 1:
             return ring.load(v, hopper_fp8.corner(self.sequence, self.head, self.column, self.tiling.keys))
         else:
             return self.load(ring, v)

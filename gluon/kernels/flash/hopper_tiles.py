@@ -13,20 +13,50 @@ import gluon
 import gluon.language as gl
 from gluon.kernels import replays
 from gluon.kernels.arrays import workspace
+from gluon.kernels.flash.divisors import Divisor, divide, divisor
 from gluon.kernels.flash.sequence import Sequence
+from gluon.language.nvidia import hopper
 from gluon.pipeline import Channel
+
+SORTED_ROUNDS = 4  # of single tiles at the end of a `Walk`; with fewer, the programs finish further apart
+
+
+class Route(NamedTuple):
+    """The numbers of a `Walk`, in tiles unless they say otherwise."""
+
+    tiles: int
+    per_head: Divisor
+    pairs: int  # of tiles, at the start
+    sorted_from: int
+    sorted_heads: Divisor
+
+
+class Deck(NamedTuple):
+    """The numbers of a `Dealer`."""
+
+    section: Divisor  # it hands out the tiles of this many heads together
+    draws: int  # whether there can be more tiles than programs
 
 
 class Grid(NamedTuple):
     """How a problem is cut into tiles."""
 
     batches: int
-    heads: int  # with tiles of their own: those of q, or of k if a tile holds a whole group
-    sharing: int  # how many of those share a head of k
-    parts: int | None  # of the keys
-    run: int  # a `Walk` takes this many neighbouring tiles at a time: 1 or 2
-    section: int  # a `Dealer` hands out the tiles of this many heads together
-    draws: int  # whether there can be more tiles than programs
+    heads: Divisor  # with tiles of their own: those of q, or of k if a tile holds a whole group
+    sharing: Divisor  # how many of those share a head of k
+    parts: Divisor | None  # of the keys
+    order: Route | Deck
+    passing: int  # whether keys that are read once are the first to leave L2
+
+
+def plan_route(heads: int, per_head: int, parts: int, programs: int, is_uneven: bool) -> Route:
+    """`heads` counts those of all sequences."""
+    tiles = heads * per_head
+    if not is_uneven or parts > 1:
+        return Route(tiles * parts, divisor(per_head), 0, tiles, divisor(1))
+    paired = max(heads - gluon.cdiv(SORTED_ROUNDS * programs, per_head), 0)
+    paired -= paired * per_head % 2
+    return Route(tiles, divisor(per_head), paired * per_head // 2, paired * per_head, divisor(max(heads - paired, 1)))
 
 
 @gluon.aggregate
@@ -71,7 +101,12 @@ class Work:
 
     @gluon.jit
     def parts(self):
-        return 1 if self.grid.parts is None else self.grid.parts
+        return 1 if self.grid.parts is None else self.grid.parts.value
+
+    @gluon.jit
+    def split(self, number):
+        """The number of a tile before its keys were split, and its part of them."""
+        return (number, 0) if self.grid.parts is None else divide(number, self.grid.parts)
 
     @gluon.jit
     def tiles_per_head(self, batch):
@@ -80,43 +115,55 @@ class Work:
     @gluon.jit
     def tile(self, place):
         T: gl.constexpr = self.tiling
-        kv_head = place.head // self.grid.sharing
+        kv_head = divide(place.head, self.grid.sharing)[0]
         sequence = Sequence.find(self.rules, place.batch, kv_head)
         blocks = sequence.key_blocks(place.head, place.row // T.group, T.queries, T.keys)
         first, end = 0, blocks.count
         if self.grid.parts is not None:
-            first = place.part * blocks.count // self.grid.parts
-            end = (place.part + 1) * blocks.count // self.grid.parts
+            first = divide(place.part * blocks.count, self.grid.parts)[0]
+            end = divide((place.part + 1) * blocks.count, self.grid.parts)[0]
         return Tile(place, sequence, kv_head, blocks, first, end, T.keys)
 
 
 @gluon.aggregate
 class Walk:
+    """Jobs go to the programs forwards and backwards in turn, which evens out costs that fall steadily.
+
+    Tiles are numbered by head, so that keys and values stay in L2. If their costs differ, the first jobs are pairs of a
+    long and a short tile, and the tiles of the last heads come singly, from the longest to the shortest.
+    """
+
     work: Work
     number: gl.tensor
+    stride: gl.tensor  # from this job to the program's next
+
+    @gluon.jit
+    def at(self, job, stride):
+        return Walk(self.work, job + min(job, self.work.grid.order.pairs), stride)
 
     @gluon.jit
     def start(self):
-        return Walk(self.work, gl.program_id(0) * self.work.grid.run)
+        return self.at(gl.program_id(0), 2 * (gl.num_programs(0) - gl.program_id(0)) - 1)
 
     @gluon.jit
     def next(self):
-        run, number = self.work.grid.run, self.number + 1
-        return Walk(self.work, number + ((number & (run - 1)) == 0) * (gl.num_programs(0) - 1) * run)
+        number, pairs = self.number, self.work.grid.order.pairs
+        far = self.at(max(number >> 1, number - pairs) + self.stride, 2 * gl.num_programs(0) - self.stride)
+        stays = (number < 2 * pairs) & (number & 1 == 0)
+        return Walk(self.work, gl.where(stays, number + 1, far.number), gl.where(stays, self.stride, far.stride))
 
     @gluon.jit
     def more(self):
-        work = self.work
-        return self.number < work.grid.batches * work.grid.heads * work.tiles_per_head(0) * work.parts()
+        return self.number < self.work.grid.order.tiles
 
     @gluon.jit
     def place(self):
-        """Long and short causal tiles alternate, so that every run of two costs the same."""
-        work = self.work
-        count, number = work.tiles_per_head(0), self.number // work.parts()
-        head, turn = number // count, number % count
-        row = gl.where(turn % 2 == 0, count - 1 - turn // 2, turn // 2) * work.tiling.rows
-        return Place(head // work.grid.heads, head % work.grid.heads, row, self.number % work.parts())
+        work, route = self.work, self.work.grid.order
+        number, part = work.split(self.number)
+        head, turn = divide(min(number, route.sorted_from), route.per_head)
+        rank, later = divide(max(number - route.sorted_from, 0), route.sorted_heads)
+        row = gl.where(turn & 1 == 0, route.per_head.value - 1 - rank - (turn >> 1), turn >> 1)
+        return Place(*divide(head + later, work.grid.heads), row * work.tiling.rows, part)
 
 
 @gluon.constexpr_function
@@ -144,7 +191,7 @@ class Dealer:
 
     @gluon.jit
     def next(self):
-        draws = self.work.grid.draws != 0
+        draws = self.work.grid.order.draws != 0
         return self.deal(gl.num_programs(0) + gl.where(draws, gl.atomic_add(self.counter, 1, draws, "relaxed"), 0))
 
     @gluon.jit
@@ -159,13 +206,13 @@ class Dealer:
     def deal(self, number):
         """The numbers only grow, so the search for the sequence goes on from the last one."""
         work, grid, batch, before = self.work, self.work.grid, self.dealt.batch, self.before
-        count, across = work.tiles_per_head(batch), grid.heads * work.parts()
+        count, across = work.tiles_per_head(batch), grid.heads.value * work.parts()
         while batch < grid.batches and number >= before + count * across:
             batch, before = batch + 1, before + count * across
             count = work.tiles_per_head(min(batch, grid.batches - 1))
-        index, part = (number - before) // work.parts(), (number - before) % work.parts()
-        turn, count = index // grid.section, max(count, 1)
-        head = turn // count * grid.section + index % grid.section
+        index, part = work.split(number - before)
+        (turn, head), count = divide(index, grid.order.section), max(count, 1)
+        head += turn // count * grid.order.section.value
         place = Place(batch, head, (count - 1 - turn % count) * work.tiling.rows, part)
 
         slot, ring = self.ring.acquire()
@@ -203,13 +250,14 @@ class Hand:
 
 @gluon.jit
 def clear_kernel(counter):
+    hopper.launch_dependents()
     gl.store(counter, 0)
 
 
-def new_counter(like: Any, grid: Grid) -> Any:
+def new_counter(like: Any, deck: Deck) -> Any:
     """For a `Dealer`. Each call has its own, so streams and graphs share nothing."""
     counter = workspace(like, (1,), "i32")
-    if grid.draws:
+    if deck.draws:
         replays.launch(clear_kernel, (1,), counter, num_warps=1)
     return counter
 
@@ -218,7 +266,7 @@ def new_counter(like: Any, grid: Grid) -> Any:
 def schedules(work, counter):
     """That of the loading warp, and that of the warpgroups."""
     if counter is None:
-        return Walk(work, 0), Walk(work, 0)
+        return Walk(work, 0, 0), Walk(work, 0, 0)
     else:
         places = gl.allocate_shared_memory(gl.int32, [2, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         ring, origin = Channel.over([places], 4 * work.tiling.warpgroups), Place(0, 0, 0, 0)

@@ -17,7 +17,7 @@ def weigh(scores, peak, factor, lift: gl.constexpr, exact: gl.constexpr):
         exponents = (scores - peak[:, None]) * factor
         return gl.exp2(exponents + lift if lift else exponents)
     else:
-        return gl.exp2(scores * factor - (peak * factor - lift)[:, None])
+        return gl.exp2(gl.fma(scores, factor, (lift - peak * factor)[:, None]))
 
 
 @gluon.aggregate
@@ -37,14 +37,6 @@ class Softmax:
     @gluon.jit
     def empty(M: gl.constexpr, layout: gl.constexpr = None, exact: gl.constexpr = False):
         return Softmax(gl.full([M], FLOOR, gl.float32, layout), gl.zeros([M], gl.float32, layout), 0, exact)
-
-    @staticmethod
-    @gluon.jit
-    def start(scores, factor, lift: gl.constexpr = 0, exact: gl.constexpr = False):
-        """The softmax of a first block, and its weights."""
-        peak = gl.maximum(gl.max(scores, 1), FLOOR)
-        weights = weigh(scores, peak, factor, lift, exact)
-        return Softmax(peak, gl.sum(weights, 1), lift, exact), weights
 
     @gluon.jit
     def add(self, scores, factor):
