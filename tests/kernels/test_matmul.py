@@ -50,14 +50,15 @@ def force(monkeypatch, tiling):
         on("sm_90", Tiling(64, 48, 64, cluster=2, splits=3, swapped=True), "rc", quick=True),
         on("sm_90", Tiling(64, 40, 64, cluster=2, across=2, swapped=True, once=True), "rr"),
         on("sm_90", Tiling(192, 80, 64, once=True), "cc"),
+        on("sm_90", Tiling(256, 144, 64, splits=2, swapped=True), "rc"),
         on("sm_90", Tiling(128, 48, 64, across=4), "rc"),
     ],
 )
 def test_tiles_that_overlap_store_each_element_once(tiling, orders, monkeypatch, launched):  # noqa: F811
     """The sums are inexact here, and the emulator reports two stores of different bits to one place as a race."""
     force(monkeypatch, tiling)
-    a, b = (x * np.float16(0.3) for x in operands(200, 216, 328, "float16", orders))
-    bias = whole((1, 216))[0]
+    a, b = (x * np.float16(0.3) for x in operands(200, 280, 328, "float16", orders))
+    bias = whole((1, 280))[0]
     c = matmul(a, b, bias=bias, out_dtype="float32")
     np.testing.assert_allclose(c, a.astype(float) @ b + bias, rtol=0, atol=1e-4)
     assert launched == HOPPER

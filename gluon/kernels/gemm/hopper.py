@@ -1,7 +1,7 @@
 """A warp-specialized matmul for Hopper.
 
-One warp feeds a ring of operand tiles by TMA, and each warpgroup multiplies 64 rows of the output tile. The CTAs of a
-cluster take neighbouring tiles and share an operand by multicast, or split a tile along K, or both.
+One warp feeds a ring of operand tiles by TMA, and one to three warpgroups each multiply some rows of the output tile.
+The CTAs of a cluster take neighbouring tiles and share an operand by multicast, or split a tile along K, or both.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from gluon.kernels.gemm import hopper_sums as sums
 from gluon.kernels.gemm.hopper_loads import Share, load, open_ring
 from gluon.kernels.gemm.hopper_rule import choose_tiling
 from gluon.kernels.gemm.hopper_stores import Inbox, Outlet, Result, open_barrier
-from gluon.kernels.gemm.hopper_sums import ROWS
 from gluon.kernels.gemm.hopper_tiles import Tiling, Traits, fitted, places
 from gluon.kernels.gemm.problem import Problem
 from gluon.kernels.gemm.schedules import Schedule, Work, groups_of, most_rows
@@ -29,9 +28,9 @@ def compute_deferred(ring, share, c, epilogue, TOP: gl.constexpr):
     """A finished tile stays in registers, and is stored piece by piece while the next one's first MMAs run."""
     T: gl.constexpr = share.tiling
     outlet, layout = Outlet.open(ring, share, c, epilogue, TOP), sums.accumulator_layout(T)
-    result, work = gl.zeros([ROWS, T.n], outlet.staging.dtype, layout), Work(0, 0, 0, 0, 0, 0, 0)
+    result, work = gl.zeros([T.rows, T.n], outlet.staging.dtype, layout), Work(0, 0, 0, 0, 0, 0, 0)
     for tile in range(share.first(), share.schedule.count(), share.stride()):
-        acc = warpgroup_mma_init(gl.zeros([ROWS, T.n], gl.float32, layout))
+        acc = warpgroup_mma_init(gl.zeros([T.rows, T.n], gl.float32, layout))
         for step in gl.static_range(T.pieces):
             ring, acc = sums.multiply(ring, acc, T, TOP, step == 0)
             if tile != share.first():
@@ -86,8 +85,8 @@ def compute_once(ring, share, c, epilogue, TOP: gl.constexpr, drained, inbox):
 def matmul_kernel(a, b, c, m, n, k, groups, scales, tables, epilogue, T: gl.constexpr):
     ring = open_ring(a, b, tables, groups, T)
     consumer = compute_once if T.once else compute_deferred if T.defers else compute
-    drained = open_barrier(T.m // 16 * T.mergers) if T.once else None
-    inboxes = [Inbox.open(ring, T, top) if T.splits > 1 else None for top in gl.static_range(0, T.m, ROWS)]
+    drained = open_barrier(4 * T.warpgroups * T.mergers) if T.once else None
+    inboxes = [Inbox.open(ring, T, top) if T.splits > 1 else None for top in gl.static_range(0, T.m, T.rows)]
     endings = [(drained, inbox) if T.once else () for inbox in inboxes]
     if T.ctas > 1:
         mbarrier.sync_cluster_init()
@@ -96,10 +95,10 @@ def matmul_kernel(a, b, c, m, n, k, groups, scales, tables, epilogue, T: gl.cons
     share = Share(Schedule.over((m, n, k), groups, *T.covered, max(T.sweep // T.cluster, 1)), T)
     gl.warp_specialize(
         [
-            *[(consumer, (ring, share, c, epilogue, i * ROWS, *ending)) for i, ending in enumerate(endings)],
+            *[(consumer, (ring, share, c, epilogue, i * T.rows, *ending)) for i, ending in enumerate(endings)],
             (load, (ring, share, a, b, scales, tables)),
         ],
-        worker_num_warps=[4, 4, 1][-T.m // ROWS :],
+        worker_num_warps=[4, 4, 1][-T.warpgroups :],
         worker_num_regs=T.registers,
     )
 
@@ -163,5 +162,5 @@ def launch(problem: Problem, device: gluon.Device, tiling: Tiling | None = None)
     extras = groups_of(problem, tiling.m), scales, tables, problem.epilogue
     options = {"cluster_size": tiling.ctas, "launch_pdl": True}
     if tiling.is_thin:
-        options["maxnreg"] = 80 if tiling.m > ROWS.value else 128
+        options["maxnreg"] = 80 if tiling.warpgroups > 1 else 128
     return replays.launch(matmul_kernel, _grid(problem, tiling, device), *matrices, *extras, tiling, **options)

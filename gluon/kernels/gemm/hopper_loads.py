@@ -84,7 +84,7 @@ def open_ring(a, b, tables, groups, T: gl.constexpr):
     by_tma = [*tiles, *[gl.allocate_shared_memory(x.dtype, [T.stages, *x.block_shape], x.layout) for x in tables]]
     nbytes: gl.constexpr = total_of([buffer.nbytes for buffer in by_tma]) // T.stages
     factors = [gl.allocate_shared_memory(gl.float32, [T.stages, count], FACTORS_LAYOUT) for count in T.factors]
-    return Channel.over([*by_tma, *factors], T.m // 16, nbytes, ctas=T.ctas if T.sharers > 1 else 1)
+    return Channel.over([*by_tma, *factors], 4 * T.warpgroups, nbytes, ctas=T.ctas if T.sharers > 1 else 1)
 
 
 @gluon.jit
@@ -163,12 +163,15 @@ def load_tile(ring, share, work, a, b, scales, tables):
 
 @gluon.jit
 def prefetch(share, a, b):
-    """Keeps memory busy while the kernel before this one ends. L2 is coherent, so that kernel may still write them."""
+    """Keeps memory busy while the kernel before this one ends. L2 is coherent, so that kernel may still write them.
+
+    The CTAs that need the same weights share out the steps.
+    """
     T: gl.constexpr = share.tiling
     WEIGHTS: gl.constexpr = 0 if T.swapped else 1
     work = share.work(share.first())
-    first, steps = share.steps(work)
-    for step in range(first, first + min(steps, PREFETCHED_STEPS)):
+    (first, steps), turn = share.steps(work), share.first() * T.cluster + share.place()[0]
+    for step in range(first + turn, first + min(steps, PREFETCHED_STEPS), share.schedule.rows * T.cluster):
         tma.prefetch((a, b)[WEIGHTS], corners(a, b, work, step * T.k, T)[WEIGHTS])
 
 

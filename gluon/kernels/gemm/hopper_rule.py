@@ -13,21 +13,22 @@ import gluon
 from gluon.kernels.gemm.hopper_tiles import LINE, ROWS, Tiling, Traits, fitted, places
 
 FEW_TOKENS = 2048  # beyond this, padding M to whole warpgroups costs little
-TOKEN_WIDTHS = (*range(16, 128, 8), *range(128, 257, 16))
+TOKEN_WIDTHS = range(16, 257, 8)
 MULTICASTS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))  # CTAs along M, and along N
 MOST_CTAS = 8  # of a cluster
 WIDEST_GRID = 1 << 21  # columns of the result, for CTAs that take one tile each: the grid's second axis is short
-SWEPT_TOKENS = 2048
+SWEPT_TOKENS = 2048  # that walk along N together; half as many where the weights change with the rows
 
 IDLE_CLOCK, POWER_DROOP = 2.09, 0.41  # GHz: the clock falls as more multiprocessors work
-ROW_TIME = 0.35  # for TMA to bring a line into shared memory
+ROW_TIME = 0.28  # for TMA to bring a line into shared memory
 LATENCY = 600  # of a load, which the ring spreads over its stages
-L2_RATE, DRAM_RATE = 19500, 2860  # bytes in a nanosecond
-WEIGHT_COST = 3.0  # of reading weights from L2, against the tokens, which are there already
-NEIGHBOURS = 0.53  # of the reads of weights that are left where L2 merges those of neighbouring CTAs
+DEEP_RING = 9  # more stages gain nothing
+L2_RATE, DRAM_RATE = 19500, 3000  # bytes in a nanosecond
+WEIGHT_COST = 3.2  # of reading weights from L2, against the tokens, which are there already
+NEIGHBOURS = 0.56  # of the reads of weights that are left where L2 merges those of neighbouring CTAs
 STRADDLING = 1.5  # the cost of rows that do not start on cache lines
 OVERLAP = 5.6  # the norm over the times of the resources; the maximum would mean perfect overlap
-WAVE_TIME, CTA_TIME, THIN_GAIN = 780, 140, 300  # for each wave; for each CTA of a cluster; of starting early
+WAVE_TIME, CTA_TIME, THIN_GAIN = 780, 100, 300  # for each wave; for each CTA of a cluster; of starting early
 STORE_TIME, MERGE_TIME, MERGE_LATENCY = 0.04, 0.13, 160  # for each element of a tile, and once
 
 
@@ -39,6 +40,11 @@ def counts(tiling: Tiling, traits: Traits) -> tuple[int, int]:
     return rows * traits.groups, columns
 
 
+def _depth(traits: Traits) -> int:
+    """A tile's extent along K, on average."""
+    return traits.k // traits.groups if traits.grouping == "k" else traits.k
+
+
 def _step_times(tiling: Tiling, traits: Traits, load: float) -> tuple[float, float]:
     """Of the tensor cores, and of the ring. `load` is the share of the multiprocessors that work."""
     m, n = tiling.m, tiling.n
@@ -47,12 +53,13 @@ def _step_times(tiling: Tiling, traits: Traits, load: float) -> tuple[float, flo
     if tiling.precise or traits.spans:  # a warpgroup adds up each product before it starts the next
         multiplying = multiplying * (1.6 if m == ROWS else 1.05) + 80
     filled = max(tiling.extents[0] - traits.m, 0)  # rows past the end, which take TMA three times as long
-    return multiplying, (m + n + 2 * filled) * ROW_TIME + LATENCY / (min(tiling.stages, 9) - 1)
+    return multiplying, (m + n + 2 * filled) * ROW_TIME + LATENCY / (min(tiling.stages, DEEP_RING) - 1)
 
 
-def _memory_times(tiling: Tiling, traits: Traits, depth: int) -> tuple[float, float]:
-    """Of L2, and of DRAM. `depth` is a tile's bytes along K."""
+def _memory_times(tiling: Tiling, traits: Traits) -> tuple[float, float]:
+    """Of L2, and of DRAM."""
     (rows, columns), (height, width) = counts(tiling, traits), tiling.covered
+    depth = _depth(traits) * traits.itemsize
     is_merged = tiling.ctas == 1 and traits.aligned and rows > traits.groups
     lines = WEIGHT_COST * width * (NEIGHBOURS if is_merged else 1) + min(height, traits.m)
     stacked = 1 if traits.grouping == "m" else traits.groups
@@ -66,11 +73,11 @@ def estimate(tiling: Tiling, traits: Traits) -> float:
     """The kernel's time, less what every launch takes."""
     (rows, columns), splits, area = counts(tiling, traits), tiling.splits, tiling.m * tiling.n
     clusters = places(tiling, traits.multiprocessors) * (2 if tiling.is_thin and tiling.ctas > 2 else 1)
-    waves, k = gluon.cdiv(rows * columns, clusters), traits.k // (traits.groups if traits.grouping == "k" else 1)
-    steps = waves * max(gluon.cdiv(k, tiling.k * splits), tiling.pieces if tiling.defers else 1)
+    waves = gluon.cdiv(rows * columns, clusters)
+    steps = waves * max(gluon.cdiv(_depth(traits), tiling.k * splits), tiling.pieces if tiling.defers else 1)
     load = min(rows * columns * tiling.ctas / (waves * traits.multiprocessors), 1)
-    times = *(steps * x for x in _step_times(tiling, traits, load)), *_memory_times(tiling, traits, k * traits.itemsize)
-    ending = STORE_TIME * area / splits * (1 if tiling.defers else waves)
+    times = *(steps * x for x in _step_times(tiling, traits, load)), *_memory_times(tiling, traits)
+    ending = STORE_TIME * area / splits * (1 if tiling.defers or tiling.once else 2 * waves)
     if splits > 1:
         ending += MERGE_LATENCY + MERGE_TIME * area * (1 - 1 / splits)
     starting = WAVE_TIME * waves + CTA_TIME * tiling.ctas - THIN_GAIN * tiling.is_thin
@@ -82,7 +89,7 @@ def _widths(traits: Traits, swapped: bool) -> list[int]:
     if swapped:
         allowed = [x for x in TOKEN_WIDTHS if x <= 128 or not (traits.precise or traits.spans)]
         allowed = [x for x in allowed if 128 % x == 0 or not traits.spans or traits.spans[0] == 1]
-        even = {next((x for x in allowed if x * tiles >= traits.m), allowed[-1]) for tiles in range(1, 17)}
+        even = {next((x for x in allowed if x * count >= traits.m), allowed[-1]) for count in range(1, 17)}
         return sorted(even, reverse=True)
     if traits.spans:
         return [256, 128, 64] if traits.spans[1] > 1 else [128, 64]
@@ -90,14 +97,20 @@ def _widths(traits: Traits, swapped: bool) -> list[int]:
     return [*range(256, 16, -16)] if is_free else [256, 192, 128, 64]
 
 
+def _has_registers(m: int, n: int, traits: Traits) -> bool:
+    """Tiles of over 128 rows leave little room beside the sums. The tallest only serve where 128 x 256 is too small."""
+    is_plain = not (traits.grouping or traits.precise or traits.spans)
+    return m <= 128 or (is_plain and n <= (128 if traits.loads_tiles else 192) and (m < 256 or n > 128))
+
+
 def _tiles(traits: Traits) -> Iterator[Tiling]:
-    """Of two that are equally fast, the first is taken. Three warpgroups have 160 registers each."""
+    """Of two that are equally fast, the first is taken."""
     can_swap = traits.m <= FEW_TOKENS and not traits.grouping and not traits.by_columns[0]
-    has_room = not (traits.grouping or traits.precise or traits.spans)
+    swept = SWEPT_TOKENS // (2 if traits.grouping == "m" else 1)
     for swapped in (False, True) if can_swap else (False,):
-        for m, n in product((128, 192, 64) if has_room else (128, 64), _widths(traits, swapped)):
-            if (m <= 128 or n <= (128 if traits.loads_tiles else 192)) and (swapped or not can_swap or traits.m >= m):
-                sweep = max(SWEPT_TOKENS // (n if swapped else m), 4)
+        for m, n in product((128, 192, 64, 256), _widths(traits, swapped)):
+            if _has_registers(m, n, traits) and (swapped or not can_swap or traits.m >= m):
+                sweep = swept // (n if swapped else m)
                 yield Tiling(m, n, LINE // traits.itemsize, 1, traits.precise, sweep, swapped=swapped)
 
 
@@ -109,7 +122,7 @@ def _clusters(tile: Tiling, traits: Traits) -> Iterator[Tiling]:
         yield tile
         return
     for splits in (traits.splits,) if traits.splits else (1, 2, 3, 4, 8):
-        if tile.swapped and rows == 1 and tile.m <= 128 and tile.n <= 64:
+        if tile.swapped and rows == 1 and tile.m <= 128 and tile.n <= (64 if splits > 1 else 48):
             yield tile._replace(splits=splits, once=True, is_thin=True)
         for down, across in MULTICASTS if traits.splits or splits <= max(spare, 1) else ():
             if down <= rows and across <= columns and down * across * splits <= MOST_CTAS:
@@ -138,6 +151,8 @@ def _int4_tiling(traits: Traits) -> Tiling:
     rows, columns = counts(tiling, traits)
     most = min(traits.multiprocessors * (2 if is_thin else 1) // (rows * columns), traits.k // 1024)
     splits = (has_grid and traits.splits) or max(each for each in (1, 2, 4, 8) if each <= max(most, 1))
+    if (n, splits, traits.int4_group) == (16, 1, 128) and is_thin:  # DRAM likes longer runs of a row
+        tiling = tiling._replace(m=64, k=512)
     return fitted(tiling._replace(splits=splits), traits)
 
 

@@ -8,7 +8,7 @@ import gluon
 import gluon.language as gl
 from gluon.kernels.gemm.epilogues import apply_at, coordinates
 from gluon.kernels.gemm.hopper_loads import corner
-from gluon.kernels.gemm.hopper_sums import ROWS, accumulator_layout
+from gluon.kernels.gemm.hopper_sums import accumulator_layout
 from gluon.kernels.gemm.problem import Strided, shared_layout
 from gluon.kernels.gemm.schedules import addresses
 from gluon.language.nvidia.hopper import async_store, cluster, fence_async_shared, grid_dependency_wait, mbarrier, tma
@@ -46,8 +46,8 @@ class Outlet:
         dtype = c.strided.base.dtype.element_ty if c.descriptors is None else c.descriptors[0][0].dtype
         layout = shared_layout(T.blocks[2], dtype)
         if T.once:  # the ring is drained by then
-            staging = ring.buffers[T.staging_ring].reinterpret(dtype, [T.m // ROWS * T.buffers, *T.blocks[2]], layout)
-            staging = staging.slice(TOP // ROWS * T.buffers, T.buffers)
+            staging = ring.buffers[T.staging_ring].reinterpret(dtype, [T.warpgroups * T.buffers, *T.blocks[2]], layout)
+            staging = staging.slice(TOP // T.rows * T.buffers, T.buffers)
         else:
             staging = gl.allocate_shared_memory(dtype, [T.buffers, *T.blocks[2]], layout)
         grid_dependency_wait()  # the kernel before may still use the result, or write what the epilogue reads
@@ -74,7 +74,7 @@ class Outlet:
         row, column = work.row + self.TOP, work.column + left + PART * T.piece
         buffer = self.staging.index(PART % T.buffers)
         view = buffer.permute([1, 0]) if T.swapped else buffer
-        if self.c.descriptors is not None and (self.c.strided is None or row + ROWS <= work.row_end):
+        if self.c.descriptors is not None and (self.c.strided is None or row + T.rows <= work.row_end):
             if not T.once:
                 tma.store_wait(0 if PART == 0 and T.pieces % 2 else 1)
             view.store(piece)
@@ -101,11 +101,12 @@ class Outlet:
     @gluon.jit
     def _store_masked(self, view, work, row, column):
         """A few rows at a time, since the next tile's accumulator may hold most of the registers."""
-        HEIGHT: gl.constexpr = ROWS if self.tiling.swapped else 16
+        T: gl.constexpr = self.tiling
+        HEIGHT: gl.constexpr = 64 if T.swapped else 16
         layout = gl.BlockedLayout([1, 1], [32, 1], [1, 4], [0, 1])
-        if not self.tiling.swapped:
+        if not T.swapped:
             layout = gl.blocked_layout_for([HEIGHT, view.shape[1]], view.dtype)
-        for top in gl.static_range(0, ROWS, HEIGHT):
+        for top in gl.static_range(0, T.rows, HEIGHT):
             rows, columns = coordinates(row + top, column, [HEIGHT, view.shape[1]], layout)
             inside = (rows < work.row_end) & (columns < work.column_end)
             gl.store(addresses(self.c.strided, work.group, rows, columns), view.slice(top, HEIGHT).load(layout), inside)
@@ -129,9 +130,11 @@ class Inbox:
     @gluon.jit
     def open(ring, T: gl.constexpr, TOP: gl.constexpr):
         OTHERS: gl.constexpr = T.splits - 1
-        layout = gl.shared_layout_for([ROWS, T.piece], gl.float32, accessed_by=[accumulator_layout(T)])
-        room = ring.buffers[1 - T.staging_ring].reinterpret(gl.float32, [T.m // ROWS * OTHERS, ROWS, T.piece], layout)
-        inbox = Inbox(room.slice(TOP // ROWS * OTHERS, OTHERS), open_barrier(1))
+        layout = gl.shared_layout_for([T.rows, T.piece], gl.float32, accessed_by=[accumulator_layout(T)])
+        room = ring.buffers[1 - T.staging_ring].reinterpret(
+            gl.float32, [T.warpgroups * OTHERS, T.rows, T.piece], layout
+        )
+        inbox = Inbox(room.slice(TOP // T.rows * OTHERS, OTHERS), open_barrier(1))
         mbarrier.expect(inbox.landed, inbox.pieces.nbytes)
         return inbox
 

@@ -1,12 +1,10 @@
-"""The loops along K on Hopper. In each, one warpgroup sums 64 rows of a tile, from TOP on."""
+"""The loops along K on Hopper. In each, one warpgroup sums its rows of a tile, from TOP on."""
 
 import gluon
 import gluon.language as gl
-from gluon.kernels.gemm import hopper_tiles, int4
+from gluon.kernels.gemm import int4
 from gluon.kernels.gemm.epilogues import SCALE_BLOCK
 from gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
-
-ROWS = gl.constexpr(hopper_tiles.ROWS)
 
 
 @gluon.constexpr_function
@@ -19,7 +17,7 @@ def accumulator_layout(T, in_halves=False):
 @gluon.jit
 def operands(slot, T: gl.constexpr, TOP: gl.constexpr):
     a, b = [tile.permute([1, 0]) if flips else tile for tile, flips in zip(slot.buffers, T.by_columns)]
-    return a.slice(TOP, ROWS), b
+    return a.slice(TOP, T.rows), b
 
 
 @gluon.jit
@@ -52,7 +50,7 @@ def finish(ring, acc, steps, T: gl.constexpr, TOP: gl.constexpr):
 
 @gluon.jit
 def sum_plain(ring, steps, T: gl.constexpr, TOP: gl.constexpr):
-    acc = warpgroup_mma_init(gl.zeros([ROWS, T.n], gl.float32, accumulator_layout(T)))
+    acc = warpgroup_mma_init(gl.zeros([T.rows, T.n], gl.float32, accumulator_layout(T)))
     ring, acc = multiply(ring, acc, T, TOP, True)
     return finish(ring, acc, steps - 1, T, TOP)
 
@@ -69,11 +67,11 @@ def factors_of(slot, T: gl.constexpr, AXIS: gl.constexpr, FIRST: gl.constexpr, C
 def sum_blocks(ring, steps, T: gl.constexpr, TOP: gl.constexpr):
     """Each step's product is scaled on its way into the sum."""
     WIDTH: gl.constexpr = min(T.n, SCALE_BLOCK)
-    zeros = gl.zeros([ROWS, WIDTH], gl.float32, accumulator_layout(T, True))
+    zeros = gl.zeros([T.rows, WIDTH], gl.float32, accumulator_layout(T, True))
     totals = [zeros] * (T.n // WIDTH)
     for _ in range(steps):
         slot, ring = ring.wait()
-        (a, b), left = operands(slot, T, TOP), factors_of(slot, T, 0, TOP, ROWS)
+        (a, b), left = operands(slot, T, TOP), factors_of(slot, T, 0, TOP, T.rows)
         rights = [factors_of(slot, T, 1, first, WIDTH) for first in gl.static_range(0, T.n, WIDTH)]
         for i, right in enumerate(rights):
             part = warpgroup_mma(a, b.slice(i * WIDTH, WIDTH, dim=1), zeros, use_acc=False)
@@ -89,12 +87,12 @@ def sum_int4(ring, steps, T: gl.constexpr, TOP: gl.constexpr):
     GROUP: gl.constexpr = T.int4_group
     layout = accumulator_layout(T)
     words_layout, weights_layout = gl.DotOperandLayout(0, layout, 1), gl.DotOperandLayout(0, layout, 2)
-    total = gl.zeros([ROWS, T.n], gl.float32, layout)
+    total = gl.zeros([T.rows, T.n], gl.float32, layout)
     for _ in range(steps):
         slot, ring = ring.wait()
         words, x = operands(slot, T, TOP)
         for i in gl.static_range(T.k // GROUP):
-            scales, *zeros = [table.index(i).slice(TOP, ROWS) for table in slot.buffers[2:]]
+            scales, *zeros = [table.index(i).slice(TOP, T.rows) for table in slot.buffers[2:]]
             zero = zeros[0].load(gl.SliceLayout(1, weights_layout))[:, None] if len(zeros) > 0 else int4.MIDDLE
             offset = (gl.to_tensor(zero).to(gl.float32) + int4.offset_of(x.dtype)).to(x.dtype)
             codes = int4.unpacked(words.slice(i * GROUP // 8, GROUP // 8, dim=1).load(words_layout), x.dtype)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import gluon
 from gluon.kernels.gemm.problem import Problem
 
-ROWS = 64  # of one warpgroup
+ROWS = 64  # of one wgmma
 SHARED_BYTES = 228 << 10  # of a multiprocessor
 RESERVED_BYTES = 1536  # of each CTA: the driver's kibibyte, and room for mbarriers
 LINE, SECTOR = 128, 32  # bytes in L2
@@ -39,6 +39,15 @@ class Tiling(NamedTuple):
     staging_ring: int = 0  # with `once`, the operand through whose slots the result leaves
     defers: bool = False  # whether the registers hold a finished tile beside the next one
     streams: bool = False  # whether L2 is told to drop the weights first
+
+    @property
+    def rows(self) -> int:
+        """Of a warpgroup. Four would leave each too few registers."""
+        return 2 * ROWS if self.m == 4 * ROWS else ROWS
+
+    @property
+    def warpgroups(self) -> int:
+        return self.m // self.rows
 
     @property
     def pieces(self) -> int:
@@ -80,14 +89,13 @@ class Tiling(NamedTuple):
     @property
     def registers(self) -> tuple[int, ...]:
         """Of each partition but the first."""
-        groups = self.m // ROWS
-        consumer, producer = (104, 24) if self.is_thin else (232, 40) if groups <= 2 else (160, 32)
-        return *[consumer] * (groups - 1), producer
+        consumer, producer = (104, 24) if self.is_thin else (232, 40) if self.warpgroups <= 2 else (160, 32)
+        return *[consumer] * (self.warpgroups - 1), producer
 
     @property
     def blocks(self) -> tuple[tuple[int, int], ...]:
         """Of the two operands and of a piece of the result, as they are stored."""
-        shapes = (self.m, self.k // 8 if self.int4_group else self.k), (self.k, self.n), (ROWS, self.piece)
+        shapes = (self.m, self.k // 8 if self.int4_group else self.k), (self.k, self.n), (self.rows, self.piece)
         return (*(shape[:: -1 if flips else 1] for shape, flips in zip(shapes, (*self.by_columns, self.swapped))),)
 
 
