@@ -1,6 +1,6 @@
 """Chooses a tiling for Hopper: of those that fit, the one that a model of the chip finds fastest.
 
-Times are in nanoseconds. The constants are fitted to some thousand timings of tilings on an H100.
+Times are in nanoseconds. The constants are fitted to about 5,000 timings of tilings on an H100.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ import gluon
 from gluon.kernels.gemm.hopper_tiles import LINE, ROWS, Tiling, Traits, fitted, places
 
 FEW_TOKENS = 2048  # beyond this, padding M to whole warpgroups costs little
-TOKEN_WIDTHS = range(16, 257, 8)
 MULTICASTS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))  # CTAs along M, and along N
 MOST_CTAS = 8  # of a cluster
+MOST_PIECES = 13  # of a tile that is stored during the next one's steps
 WIDEST_GRID = 1 << 21  # columns of the result, for CTAs that take one tile each: the grid's second axis is short
 SWEPT_TOKENS = 2048  # that walk along N together; half as many where the weights change with the rows
 
@@ -84,13 +84,20 @@ def estimate(tiling: Tiling, traits: Traits) -> float:
     return starting + sum(time**OVERLAP for time in times) ** (1 / OVERLAP) + ending
 
 
+def _token_widths(traits: Traits) -> list[int]:
+    """Those that share out the tokens evenly. Wide ones also come as multiples of 16, which divide into pieces."""
+    widest = 128 if traits.precise or traits.spans else 256
+    shares = [min(max(gluon.cdiv(traits.m, count), 16), widest) for count in range(1, 17)]
+    if traits.spans and traits.spans[0] > 1:  # a tile must lie within one block of scales
+        return sorted({gluon.next_power_of_2(share) for share in shares}, reverse=True)
+    widths = {gluon.cdiv(x, step) * step for x in shares for step in (8, 16) if step == 8 or x > 128}
+    return sorted(widths, reverse=True)
+
+
 def _widths(traits: Traits, swapped: bool) -> list[int]:
     """Widest first. Sums in float32 beside a product in flight need registers for both."""
     if swapped:
-        allowed = [x for x in TOKEN_WIDTHS if x <= 128 or not (traits.precise or traits.spans)]
-        allowed = [x for x in allowed if 128 % x == 0 or not traits.spans or traits.spans[0] == 1]
-        even = {next((x for x in allowed if x * count >= traits.m), allowed[-1]) for count in range(1, 17)}
-        return sorted(even, reverse=True)
+        return _token_widths(traits)
     if traits.spans:
         return [256, 128, 64] if traits.spans[1] > 1 else [128, 64]
     is_free = traits.by_columns[1] and not traits.grouping and not traits.precise  # whole lines, at any width
@@ -100,7 +107,8 @@ def _widths(traits: Traits, swapped: bool) -> list[int]:
 def _has_registers(m: int, n: int, traits: Traits) -> bool:
     """Tiles of over 128 rows leave little room beside the sums. The tallest only serve where 128 x 256 is too small."""
     is_plain = not (traits.grouping or traits.precise or traits.spans)
-    return m <= 128 or (is_plain and n <= (128 if traits.loads_tiles else 192) and (m < 256 or n > 128))
+    widest = 128 if traits.loads_tiles or traits.itemsize == 1 else 192  # the scales of fp8 take registers too
+    return m <= 128 or (is_plain and n <= widest and (m < 256 or n > 128))
 
 
 def _tiles(traits: Traits) -> Iterator[Tiling]:
@@ -135,7 +143,9 @@ def _works(tiling: Tiling, traits: Traits) -> bool:
     """Masked stores take pieces of a power of two. Every split has a piece to add up, unless the tile is tiny."""
     can_store = tiling.swapped or traits.stores_by_tma or 256 % tiling.piece == 0
     is_even = tiling.splits in (1, tiling.pieces) or tiling.piece == 8
-    return tiling.stages >= 4 and can_store and is_even and (tiling.once or tiling.pieces <= 13)
+    has_small_pieces = tiling.rows * tiling.piece <= ROWS * 256  # the epilogue works on a whole one in registers
+    has_few_pieces = tiling.once or tiling.pieces <= MOST_PIECES
+    return tiling.stages >= 4 and can_store and is_even and has_small_pieces and has_few_pieces
 
 
 def candidates(traits: Traits) -> Iterator[Tiling]:
