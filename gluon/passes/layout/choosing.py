@@ -25,7 +25,7 @@ from gluon.layouts.ragged import is_ragged
 from gluon.passes.cleanup.dead_code import sweep_dead
 from gluon.passes.cleanup.inline import inline_calls
 from gluon.passes.cleanup.promises import apply_promises
-from gluon.passes.layout import idioms, packs
+from gluon.passes.layout import idioms, packs, revisits
 from gluon.passes.layout.auto_layouts import is_open
 from gluon.passes.layout.costs import is_access, plain_layout
 from gluon.passes.layout.forwarding import permuted, permuted_type
@@ -48,6 +48,7 @@ def choose(module: Module, backend: Backend, options: Options) -> None:
     _add_ports(function, cheap)
     webs = Webs(function, site, cheap, _staged_loads(function, site, options))
     webs.decide(partial(_product, backend, options))
+    revisits.unify(function, webs)
     _Placer(webs, held_operands(function, webs.products, site)).run(function.body, site)
     packs.regroup(function, site, webs.open)
 
