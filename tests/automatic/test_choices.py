@@ -32,6 +32,17 @@ def test_a_transpose_is_coalesced_on_both_sides():
     assert "chosen: load in BlockedLayout" in str(compiled.report())
 
 
+@shipped.jit
+def scatter(x, places, out):
+    at = gl.arange(0, 1024)
+    gl.atomic_add(out + gl.load(places + at), gl.load(x + at).to(gl.float32), sem="relaxed")
+
+
+def test_a_scatter_gives_neighbours_to_neighbouring_lanes():
+    compiled = gluon.compile(scatter, [HALVES, "*i32:16", FLOATS], target="sm_90")
+    assert "size_per_thread=[1]" in compiled.report()["choices"][-1]["choice"]
+
+
 def test_a_matmul_converts_no_index_in_its_loop():
     signature = [HALVES, HALVES, FLOATS, FLOATS, *["i32:16"] * 4, 1]
     compiled = gluon.compile(shipped.matmul_kernel, signature, {"M": 64, "N": 64, "K": 32}, "sm_90")

@@ -102,14 +102,17 @@ class Access:
             if width == self.vector or base != width << dim_shift(self.shape, self.dim):
                 break
             width *= 2
-        near = self._run(self.dim, min(self.info.contiguity[self.dim], SECTOR_BYTES // self.dtype.itemsize))
+        run = self.info.contiguity[self.dim]
+        if run == 1 and self.kind is not ops.load:  # the neighbours in a scatter often lie close together too
+            run = self.shape[self.dim] & -self.shape[self.dim]
+        near = self._run(self.dim, min(run, SECTOR_BYTES // self.dtype.itemsize))
         near |= equal_bits(self.shape, self.info)
         sectors = 1 << len(gf2.Basis(base & ~near for base in linear["lane"]))
         moved = width * self.dtype.itemsize << len(gf2.Basis(linear["lane"]))
         if self.kind is not ops.load and moved < sectors * SECTOR_BYTES:  # L2 updates a whole sector for each part
             sectors *= 2
         if self.kind is ops.store:  # no cache near the warp joins the parts of a line, so each is a request to L2
-            near |= self._run(self.dim, min(self.info.contiguity[self.dim], LINE_BYTES // self.dtype.itemsize))
+            near |= self._run(self.dim, min(run, LINE_BYTES // self.dtype.itemsize))
             sectors += REQUEST << len(gf2.Basis(base & ~near for base in linear["lane"]))
         return (1 << len(registers)) // width * (INSTRUCTION + sectors)
 
