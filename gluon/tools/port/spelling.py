@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from gluon.core.dtypes import DType, int1, integer
 from gluon.core.errors import CompilationError
 from gluon.ir import ops
+from gluon.ir.declare import Trait
 from gluon.ir.nodes import Op, Value
 from gluon.ir.queries import is_pure
 from gluon.ir.types import TensorType, element
@@ -35,6 +37,14 @@ class Term(NamedTuple):
     dtype: DType  # with the sign that the text has
 
 
+def _passes_buffer(op: Op, sequence: Sequence[Op]) -> bool:
+    """Whether arithmetic would move past the filling of a buffer if it were written where it is used."""
+    if not op.operands or op.kind.traits & (Trait.MOVES | Trait.VIEW):
+        return False
+    between = takewhile(lambda later: set(op.results).isdisjoint(later.operands), sequence[sequence.index(op) + 1 :])
+    return any(later.kind is ops.local_alloc and later.operands for later in between)
+
+
 class Speller:
     """`given` has the text of each value that comes from outside."""
 
@@ -56,6 +66,7 @@ class Speller:
             text = self._operation(op)
             used = [value for value in op.results if uses[value]]
             is_short = is_pure(op) and len(used) == 1 and uses[used[0]] == 1 and len(text) < 60
+            is_short = is_short and not _passes_buffer(op, sequence)
             is_short |= op is last and bool(used)
             if len(op.results) == 1 and (is_chain or is_short or op.kind is ops.constant):
                 self.terms[op.result] = Term(text, _signed(element(op.result.type)))
