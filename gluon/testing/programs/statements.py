@@ -123,6 +123,8 @@ def reshape(w: Writer) -> None:
     for _ in range(w.pick(1, 2)):
         shape = w.peek(x).shape
         forms = [f"{x}.reshape({w.factors(prod(shape), w.pick(1, 2, 3))})", f"{x}.permute({w.order(len(shape))})"]
+        if prod(shape) & prod(shape) - 1:  # the factors are powers of two, unlike the extent after a `cat` of three
+            del forms[0]
         if len(shape) < 3:
             forms += [f"gl.join({x}, gl.flip({x}, 0))" if w.ctas == 1 else x, f"gl.split(gl.join({x}, {x}))[1]"]
         x = w.let(w.pick(*forms))
