@@ -106,10 +106,10 @@ PTXAS_OVERLAPS_PRODUCTS = Workaround(
 )
 PTXAS_STALLS_WGMMAS = Workaround(
     fault="In a kernel with wgmmas, mad.wide becomes a shift and an addition, but mul.wide and an addition become "
-    "IMAD.WIDE, with which a loop of wgmmas runs slower.",
+    "IMAD.WIDE, with which a loop of wgmmas runs up to 10% slower.",
     remedy="Where the compiler makes the schedule, scale an index to 64 bits by two shifts.",
     affects="ptxas 12.8 and 13.5",
-    source="Matmuls with cp.async on an H100, whose loops were otherwise like Triton's",
+    source="Matmuls with cp.async on an H100, timed with and without it",
 )
 PTXAS_LEAVES_WARPS_DIVERGED = Workaround(
     fault="Where a branch with early exits ends in a divergent instruction, such as one thread's atomic, the warp is "

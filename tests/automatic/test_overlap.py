@@ -1,5 +1,7 @@
 """What overlaps: products, warpgroups, the tiles of a persistent kernel, and the loads of loops without products."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -136,3 +138,9 @@ def test_a_length_that_is_no_multiple_of_16_still_gets_vectors():
     x, out = integers(1024), np.zeros(1024, "float16")
     assert "ld.global.v4" in doubled[(1,)](x, out, 1003).asm["ptx"]
     np.testing.assert_array_equal(out, np.where(np.arange(1024) < 1003, 2 * x, 0))
+
+
+def test_no_wide_product_is_left_beside_wgmmas():
+    signature = ["*fp16:16"] * 3 + ["i32"] * 2
+    ptx = gluon.compile(persistent, signature, {"FLATTEN": False}, "sm_90").asm["ptx"]
+    assert "wgmma.mma_async" in ptx and not re.search(r"mul\.wide.* 2;", ptx)

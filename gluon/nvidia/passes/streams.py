@@ -60,7 +60,7 @@ def _spare_caches(last: Op, cached: set[Op]) -> None:
 
 def _cached(function: Function, arrays: Arrays) -> set[Op]:
     """The loads of arrays that an earlier loop has read."""
-    found, read = set(), set[Value]()
+    found, read = set[Op](), set[Value]()
     for op in function.body.ops:
         loads = [inner for inner in walk_op(op) if inner.kind is ops.load]
         found.update(load for load in loads if not read.isdisjoint(arrays.of(load)))
