@@ -101,15 +101,15 @@ def count_tiles(problem: Problem, tiling: Tiling) -> int:
 
 @lru_cache
 def with_widest_block(tiling: Tiling) -> Tiling:
-    """A thread holds the output, the scores and P, and needs 32 or more registers for everything else."""
+    """A thread holds the output, the scores, P and some 3/8 of the weights, besides all its scalars."""
 
     def fits(each: Tiling) -> bool:
-        registers = each.columns / 2 + each.keys * (4 + each.p_itemsize) / 8
+        registers = each.columns / 2 + each.keys * (5.5 + each.p_itemsize) / 8
         block = each.keys * (each.depth + each.columns) * each.itemsize
         if each.warpgroups == 1:
-            return block <= STREAMED_BLOCK and registers <= 176
+            return block <= STREAMED_BLOCK and registers <= 188
         has_room = each._replace(piece=32).shared_memory <= SHARED_MEMORY
-        return has_room and registers <= (176 if each.warpgroups == 2 else 128)
+        return has_room and registers <= (188 if each.warpgroups == 2 else 152)
 
     sizes = (128, 96, 64) if tiling.warpgroups > 1 and tiling.itemsize == 2 else (128, 64, 32)
     return next(filter(fits, (tiling._replace(keys=keys) for keys in sizes)))
