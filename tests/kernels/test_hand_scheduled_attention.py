@@ -126,7 +126,7 @@ def paged(caches, page):
         on("sm_90", "hopper", 30, 7, 96, 48, 1, "all"),  # 210 rows of whole groups, and boxes of 16 keys
         on("sm_90", "hopper", 4, 4, 256, 128, 2, "all"),
         on("sm_90", "hopper", 130, 1, 128, 384, 0, "causal"),
-        on("sm_80", "decode", 1, 4, 64, 16, 0, "plain", quick=True),
+        on("sm_80", "decode", 1, 4, 64, 8, 0, "plain", quick=True),
         on("sm_90", "decode", 1, 16, 128, 6, 0, "all"),
     ],
 )

@@ -125,11 +125,11 @@ class ThreadSoftmax:
         """The softmax with this block, its P, and whether they need a revision.
 
         The scores stay alive, so it goes 16 keys at a time, or the assembler would hold all their weights too.
-        Three warpgroups have so few registers that it must also be kept from starting on the next half.
+        Where registers are few, it must also be kept from starting on the next half.
         """
         parts, sums, totals = [], [], self.totals
         for start in gl.static_range(0, scores.shape[1], 16):
-            if self.tiling.warpgroups == 3 and start in (0, scores.shape[1] // 32 * 16):
+            if self.tiling.is_crowded and start in (0, scores.shape[1] // 32 * 16):
                 gl.inline_asm(KEEP_ORDER, ("f",), [totals])
             weights = self.weigh(scores.slice(start, 16, dim=1), self.peak, factor)
             parts, sums = [*parts, weights.to(self.dtype)], [*sums, thread_sums(weights)]

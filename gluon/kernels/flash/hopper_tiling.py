@@ -76,6 +76,11 @@ class Tiling(NamedTuple):
         return (*[(504 - self.loader_registers) // 2] * (self.warpgroups - 1), self.loader_registers)
 
     @property
+    def is_crowded(self) -> bool:
+        """Whether a third warpgroup, or a loader of many boxes, leaves the warpgroups few registers."""
+        return self.warpgroups == 3 or self.loader_registers > 40
+
+    @property
     def shared_memory(self) -> int:
         inputs = self.q_stages * self.rows * self.width + self.stages * self.keys * (self.width + self.value_width)
         widened = self.widens * self.warpgroups * self.keys * self.value_width
@@ -206,14 +211,14 @@ def with_most_buffers(tiling: Tiling, stages: int, stages_output: bool) -> Tilin
 
 def choose_buffers(problem: Problem, tiling: Tiling, parts: int) -> Tiling:
     """The stages and the staging buffer that fit, and what the kernel can leave out."""
-    is_plain = problem.is_plain
+    is_plain, box = problem.is_plain, math.gcd(tiling.keys, problem.k.shape[2]) if problem.paged else tiling.keys
     tiling = tiling._replace(
-        box=math.gcd(tiling.keys, problem.k.shape[2]) if problem.paged else tiling.keys,
+        box=box,
         pulls_back=(problem.packed or problem.cached) and tiling.p_itemsize == 2,
         several_masks=not is_plain or problem.right is not None and bool(tiling.keys % tiling.rows),
         is_lazy=tiling.warpgroups > 1 and tiling.keys not in SHORT_BLOCKS,
         reads_once=tiling.warpgroups == 1 and tiling.group == problem.group,
-        loader_registers=24 if is_plain and parts == 1 else 56 if problem.paged else 40,
+        loader_registers=24 if is_plain and parts == 1 else 56 if box < tiling.keys else 40,
     )
     if tiling.warpgroups == 1:  # two blocks in flight keep the memory busy, and more only queue
         stages = 3 if tiling.widens else 2
