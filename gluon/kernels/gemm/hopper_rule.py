@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import product
 
 import gluon
-from gluon.kernels.gemm.hopper_tiles import LINE, ROWS, Tiling, Traits, fitted, places
+from gluon.kernels.gemm.hopper_tiles import LINE, MOST_STREAMED_BYTES, ROWS, Tiling, Traits, fitted, places
 
 FEW_TOKENS = 2048  # beyond this, padding M to whole warpgroups costs little
 MULTICASTS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))  # CTAs along M, and along N
@@ -26,6 +26,7 @@ DEEP_RING = 9  # more stages gain nothing
 L2_RATE, DRAM_RATE = 19500, 3000  # bytes in a nanosecond
 WEIGHT_COST = 3.2  # of reading weights from L2, against the tokens, which are there already
 NEIGHBOURS = 0.56  # of the reads of weights that are left where L2 merges those of neighbouring CTAs
+UNSAVED = 0.5  # of the saving from multicast of tokens, as a power: L2 would have merged many of those reads
 STRADDLING = 1.5  # the cost of rows that do not start on cache lines
 OVERLAP = 5.6  # the norm over the times of the resources; the maximum would mean perfect overlap
 WAVE_TIME, CTA_TIME, THIN_GAIN = 780, 100, 300  # for each wave; for each CTA of a cluster; of starting early
@@ -61,7 +62,7 @@ def _memory_times(tiling: Tiling, traits: Traits) -> tuple[float, float]:
     (rows, columns), (height, width) = counts(tiling, traits), tiling.covered
     depth = _depth(traits) * traits.itemsize
     is_merged = tiling.ctas == 1 and traits.aligned and rows > traits.groups
-    lines = WEIGHT_COST * width * (NEIGHBOURS if is_merged else 1) + min(height, traits.m)
+    lines = WEIGHT_COST * width * (NEIGHBOURS if is_merged else 1) + min(height, traits.m) * tiling.across**UNSAVED
     stacked = 1 if traits.grouping == "m" else traits.groups
     operands = depth * (traits.n * traits.groups * (1.04 if rows > traits.groups else 1) + traits.m * stacked)
     result = traits.m * traits.n * stacked * traits.result_itemsize
@@ -126,11 +127,12 @@ def _clusters(tile: Tiling, traits: Traits) -> Iterator[Tiling]:
     """The ways to spread tiles of one shape over the chip. K is split only while the parts run at once."""
     rows, columns = counts(tile, traits)
     spare = traits.multiprocessors // (rows * columns)
+    is_short = traits.n * traits.k * traits.itemsize <= MOST_STREAMED_BYTES  # else starting early gains nothing
     if traits.grouping or traits.n > WIDEST_GRID:
         yield tile
         return
     for splits in (traits.splits,) if traits.splits else (1, 2, 3, 4, 8):
-        if tile.swapped and rows == 1 and tile.m <= 128 and tile.n <= (64 if splits > 1 else 48):
+        if is_short and tile.swapped and rows == 1 and tile.m <= 128 and tile.n <= (64 if splits > 1 else 48):
             yield tile._replace(splits=splits, once=True, is_thin=True)
         for down, across in MULTICASTS if traits.splits or splits <= max(spare, 1) else ():
             if down <= rows and across <= columns and down * across * splits <= MOST_CTAS:
