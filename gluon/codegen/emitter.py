@@ -233,13 +233,12 @@ class Emitter(Instructions, ABC):
     def cycles(self) -> Reg:
         return self.call("i64", "llvm.readcyclecounter", pure=False)
 
-    def clock_from_thread(self, thread: int, earlier: Reg) -> Reg:
-        """The low 32 bits of `cycles` in `thread` and those above it. The others keep `earlier`."""
-        now = self.resize(self.cycles(), "i32")
-        return self.select(self.compare("uge", self.thread, thread), now, earlier) if thread else now
+    def clock(self) -> Reg:
+        """The low 32 bits of `cycles`."""
+        return self.resize(self.cycles(), "i32")
 
-    def store_pair_if(self, condition: Reg, pointer: Reg, first: Reg, second: Reg) -> None:
-        self.when(condition, lambda: self.store(self.vector([first, second]), pointer))
+    def store_words_if(self, condition: Reg, pointer: Reg, words: Sequence[Reg]) -> None:
+        self.when(condition, lambda: self.store(self.vector(words), pointer))
 
     def may_go_on(self) -> Reg | None:
         """A condition for a loop that waits for other programs, if they can call it off."""

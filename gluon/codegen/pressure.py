@@ -210,7 +210,8 @@ def report_registers(
     """
     e.unit.report["partitions"] = peaks = _peaks(e, budget)
     e.unit.report["spilling"] = _spill_rows(lines) if metadata.n_spills else []
-    warns = metadata.n_spills and not e.unit.options.sanitize  # Those of the checks are not the author's to fix.
+    is_instrumented = e.unit.options.sanitize or e.unit.options.profile  # Then spills are not the author's to fix.
+    warns = metadata.n_spills and not is_instrumented
     return [_warning(metadata, e.target, peaks)] if warns else []
 
 

@@ -22,7 +22,7 @@ class ProbeTable:
     def __init__(self) -> None:
         self.parameters: dict[str, Reg] = {}
         self.partitions: list[str] = []  # that have a timeline
-        self.edges: list[int] = []
+        self.groups: list[tuple[tuple[int, int], ...]] = []
         self.cta_bytes = 0
         self._numbers: dict[Probe, int] = {}
 
@@ -37,7 +37,7 @@ class ProbeTable:
     def finished(self) -> Probes | None:
         if not self.parameters:
             return None
-        return Probes((*self.parameters,), (*self._numbers,), (*self.partitions,), self.cta_bytes, (*self.edges,))
+        return Probes((*self.parameters,), (*self._numbers,), (*self.partitions,), self.cta_bytes, (*self.groups,))
 
 
 def cluster_index(e: Emitter) -> Reg:

@@ -123,7 +123,9 @@ class Probes:
     table: tuple[Probe, ...]
     partitions: tuple[str, ...]  # that have a timeline
     cta_bytes: int  # of the report, for each CTA's barriers
-    edges: tuple[int, ...]  # for each edge of the timelines: twice its probe, plus 1 where it ends the interval
+    # The edges that a timeline stores together. Each has twice its probe, plus 1 where it ends the interval, and the
+    # index of the word with its time.
+    groups: tuple[tuple[tuple[int, int], ...], ...]
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,13 @@
-"""Recording a timeline, in the first warp of each partition.
+"""Recording a timeline, in the first thread of each partition.
 
-The edges of a stretch without branches form a group. Lane i keeps the clock of the group's edge i, and after the last
-the lanes store them all with one instruction. A store at each edge would stall the next edge for some 25 cycles, until
-it had read its registers. They go straight to global memory, so a kernel may fill shared memory. The warps that do not
-record start with a count past the capacity.
+An edge only reads the clock. Those of a stretch without branches form a group, which is stored after its last edge,
+16 bytes at a time: a store at each edge would stall the next one for some 25 cycles. They go straight to global memory,
+so a kernel may fill shared memory. The threads that do not record start with a count past the capacity.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gluon.codegen.emitter import Emitter
 from gluon.codegen.probes import cluster_index, rank
@@ -18,8 +17,7 @@ from gluon.ir.nodes import Op
 from gluon.ir.ops.probes import PEERS, edge, timeline
 from gluon_runtime.probes import formats
 
-_SILENT = 1 << 31  # in the count of a warp that does not record
-_NONE = i32(0)
+_SILENT = 1 << 31  # in the count of a thread that does not record
 
 
 @dataclass
@@ -27,7 +25,8 @@ class Recorder:
     partition: str
     edges: Reg
     count: Reg  # a variable
-    times: Reg = _NONE  # of the current group, one in each lane
+    times: list[Reg] = field(default_factory=list)  # that the current group has read
+    group: list[tuple[int, int]] = field(default_factory=list)  # as in `Probes.groups`
 
 
 def _place(e: Emitter, partition: str) -> tuple[Reg, Reg, Reg]:
@@ -42,7 +41,7 @@ def _place(e: Emitter, partition: str) -> tuple[Reg, Reg, Reg]:
     own = e.add(e.mul(cta, len(table.partitions)), table.partitions.index(partition))
     start = table.parameter(formats.TIMELINE)
     edges = e.advance(start, e.mul(clusters, e.cluster_ctas * len(table.partitions)), formats.HEADER.size)
-    edges = e.advance(edges, e.mul(own, _capacity(e)), formats.EDGE.size)
+    edges = e.advance(edges, e.mul(own, e.add(_capacity(e), formats.MOST_IN_GROUP)), formats.EDGE_BYTES)
     return is_chosen, e.advance(start, own, formats.HEADER.size), edges
 
 
@@ -64,34 +63,41 @@ def _timeline(e: Emitter, op: Op) -> None:
         table.partitions = list(dict.fromkeys(each.attrs["partition"] for each in ends))
     if op.attrs["opens"]:
         is_chosen, header, edges = _place(e, partition)
-        records, count = e.all_of(is_chosen, e.compare("eq", e.warp, 0)), e.variable("i32")
+        records, count = e.all_of(is_chosen, e.compare("eq", e.thread, 0)), e.variable("i32")
         e.recorders.append(Recorder(partition, edges, count))
         e.store(start := e.select(records, e.load("i32", count), i32(_SILENT)), count)
-        e.when(
-            e.compare("eq", e.or_(start, e.thread), 0), lambda: _store_words(e, header, 0, e.cycles(), e.nanoseconds())
-        )
+        e.when(e.compare("eq", start, 0), lambda: _store_words(e, header, 0, e.cycles(), e.nanoseconds()))
         return
     total = e.load("i32", e.recorders.pop().count)
 
     def close() -> None:
         _store_words(e, _place(e, partition)[1], 2, e.cycles(), e.nanoseconds(), e.resize(total, "i64"))
 
-    e.when(e.and_(e.compare("ult", total, _SILENT), e.compare("eq", e.thread, 0)), close)
+    e.when(e.compare("ult", total, _SILENT), close)
 
 
 @lowers(edge)
 def _edge(e: Emitter, op: Op) -> None:
-    """The count goes on past the capacity, which tells the host how much was lost."""
-    recorder, attrs, table = e.recorders[-1], op.attrs, e.unit.probes
-    place, size = attrs["place"], attrs["group"]
-    probe = table.number(attrs["category"], attrs["name"], op.location, recorder.partition, peers=PEERS[op])
-    table.edges.append(2 * probe + (not attrs["opens"]))
+    recorder, attrs = e.recorders[-1], op.attrs
+    probe = e.unit.probes.number(attrs["category"], attrs["name"], op.location, recorder.partition, peers=PEERS[op])
     if attrs["reads"]:
-        recorder.times = e.clock_from_thread(place, recorder.times)
-    if place == size - 1:
-        count = e.load("i32", recorder.count)
-        e.store(e.add(count, size), recorder.count)
-        index, number = e.add(count, e.thread), e.add(e.thread, len(table.edges) - size)
-        fits = e.and_(e.compare("ult", e.thread, size), e.compare("ult", index, _capacity(e)))
-        pointer = e.advance(recorder.edges, e.resize(index, "i64"), formats.EDGE.size)
-        e.store_pair_if(fits, pointer, number, recorder.times)
+        recorder.times.append(e.clock())
+    recorder.group.append((2 * probe + (not attrs["opens"]), len(recorder.times)))
+    if attrs["is_last"]:
+        _store_group(e, recorder)
+
+
+def _store_group(e: Emitter, recorder: Recorder) -> None:
+    """The count goes on past the capacity, which tells the host how much was lost."""
+    groups, count = e.unit.probes.groups, e.load("i32", recorder.count)
+    e.store(e.add(count, len(recorder.group)), recorder.count)
+    fits, start = (
+        e.compare("ult", count, _capacity(e)),
+        e.advance(recorder.edges, e.resize(count, "i64"), formats.EDGE_BYTES),
+    )
+    words = [i32(len(groups)), *recorder.times]
+    words += words[-1:] * (len(words) % 4 == 3)  # no store takes three
+    for at in range(0, len(words), 4):
+        e.store_words_if(fits, e.advance(start, i32(at), 4), words[at : at + 4])
+    groups.append((*recorder.group,))
+    recorder.times, recorder.group = [], []

@@ -15,8 +15,8 @@ def timeline(*, partition: str, opens: bool) -> None:
 
 
 @op("glx.edge", Trait.ORDERED | Trait.IN_THREAD)
-def edge(*, opens: bool, category: str, name: str, place: int, group: int, reads: bool) -> None:
-    """Records the time at one end of a wait or a scope. It has this `place` among a `group` of so many edges.
+def edge(*, opens: bool, category: str, name: str, reads: bool, is_last: bool) -> None:
+    """Records the time at one end of a wait or a scope.
 
-    Unless it `reads` the clock, it has the time of the edge before.
+    Unless it `reads` the clock, it has the time of the edge before. The one that `is_last` in a group stores them all.
     """

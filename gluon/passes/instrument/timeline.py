@@ -18,8 +18,7 @@ from gluon.ir.types import TensorType
 from gluon.ir.verify import function_site
 from gluon.passes.instrument.scopes import Scope, scopes_of
 from gluon.passes.instrument.waits import OWN_WARPS, Peers, partitions, wait_kind
-
-_MOST_IN_GROUP = 32  # the lanes of the narrowest warp
+from gluon_runtime.probes.formats import MOST_IN_GROUP
 
 
 def add_timeline(module: Module, backend: Backend) -> None:
@@ -42,7 +41,7 @@ class _Edges:
         self.scopes = cache(self._whole_scopes)
 
     def _pair(self, at: Location, kind: str, name: str, peers: tuple[str, ...] = ()) -> list[Op]:
-        facts = {"category": kind, "name": name, "place": 0, "group": 1, "reads": True}
+        facts = {"category": kind, "name": name, "reads": True, "is_last": False}
         return [make(edge, [], None, at, PEERS(peers), opens=opens, **facts) for opens in (True, False)]
 
     def _wait(self, op: Op) -> list[Op]:
@@ -124,15 +123,14 @@ def _group(block: Block) -> None:
     groups: list[list[Op]] = [[]]
     is_adjacent = False
     for op in block.ops:
-        if op.kind in CONTROL or len(groups[-1]) == _MOST_IN_GROUP:
+        if op.kind in CONTROL or len(groups[-1]) == MOST_IN_GROUP:
             groups.append([])
         if op.kind is edge:
             op.attrs["reads"] = not (is_adjacent and op.attrs["opens"] and groups[-1])
             groups[-1].append(op)
         is_adjacent = op.kind is edge or (is_adjacent and _is_negligible(op))
-    for group in groups:
-        for place, op in enumerate(group):
-            op.attrs |= {"place": place, "group": len(group)}
+    for group in filter(None, groups):
+        group[-1].attrs["is_last"] = True
 
 
 def _is_negligible(op: Op) -> bool:

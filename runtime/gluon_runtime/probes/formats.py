@@ -26,5 +26,8 @@ TIMELINE = "<timeline>"  # the address of all headers, by CTA and partition, and
 CAPACITY = "capacity"  # edges that each timeline keeps
 STEP, CLUSTERS = "step", "clusters"  # the distance between recorded clusters, and their number
 
-HEADER = struct.Struct("<5Q")  # cycles and nanoseconds at the start, the same at the end, and the number of edges
-EDGE = struct.Struct("<2I")  # its index in `Probes.edges`, and the low bits of the cycles
+HEADER = struct.Struct("<5Q8x")  # cycles and nanoseconds at the start, the same at the end, and how many edges
+# Each group of edges gets so many bytes for each edge. It fills the first with words of 32 bits: its index in
+# `Probes.groups`, and then the low bits of the cycles.
+EDGE_BYTES = 16
+MOST_IN_GROUP = 16  # A group is stored if it starts within the capacity, so a timeline has space for so many more.

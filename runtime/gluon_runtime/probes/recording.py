@@ -77,7 +77,7 @@ class Recording:
         self.clusters, self.capacity = -(-clusters // self.step), 2 * profile.most_events
         self.count = self.clusters * self.cluster_ctas * len(self.probes.partitions)
         self.header_bytes = self.count * formats.HEADER.size
-        self.stride = self.capacity * formats.EDGE.size
+        self.stride = (self.capacity + formats.MOST_IN_GROUP) * formats.EDGE_BYTES
         self.size = self.header_bytes + self.count * self.stride
         if self.size > _MOST_BYTES:
             raise LaunchError(
@@ -116,16 +116,26 @@ class Recording:
     def _timeline(self, read: Reader, number: int, header: tuple[int, ...], origin: tuple[int, ...]) -> Timeline:
         (start, _, end, _, edges), (nth, partition) = header, divmod(number, len(self.probes.partitions))
         at = self.header_bytes + number * self.stride
-        kept = np.frombuffer(read(at, min(edges, self.capacity) * formats.EDGE.size), "<u4").reshape(-1, 2)
-        steps = np.diff(kept[:, 1], prepend=np.uint32(start & 0xFFFFFFFF))  # wraps, as the 32 bits of the clock do
+        marks, clocks = self._edges(read, at, min(edges, self.capacity))
+        steps = np.diff(clocks, prepend=np.uint32(start & 0xFFFFFFFF))  # wraps, as the 32 bits of the clock do
         times = start - origin[0] + np.cumsum(steps, dtype=np.int64)
-        intervals = _paired(np.array(self.probes.edges, np.int32)[kept[:, 0]], times)
+        intervals = _paired(marks, times)
         cta = nth // self.cluster_ctas * self.step * self.cluster_ctas + nth % self.cluster_ctas
         ids = cta % self.grid[0], cta // self.grid[0] % self.grid[1], cta // (self.grid[0] * self.grid[1])
         start, end = start - origin[0], end - origin[0]
         recorded, lost = (int(times[-1]) if edges > self.capacity else end) - start, edges // 2 - len(intervals)
         name = self.probes.partitions[partition]
         return Timeline(ids, name, start, end, recorded, lost, origin[1], self.probes.table, intervals)
+
+    def _edges(self, read: Reader, at: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The marks and the clocks of the first `count` edges of the timeline that starts `at` this byte."""
+        words = np.frombuffer(read(at, (count + formats.MOST_IN_GROUP) * formats.EDGE_BYTES), "<u4")
+        found: list[tuple[int, int]] = []
+        while len(found) < count:
+            start = len(found) * formats.EDGE_BYTES // words.itemsize
+            found += [(mark, start + word) for mark, word in self.probes.groups[words[start]]]
+        marks, places = np.array(found[:count], np.int64).reshape(-1, 2).T
+        return marks, words[places]
 
 
 def _paired(marks: np.ndarray, times: np.ndarray) -> np.ndarray:

@@ -66,9 +66,8 @@ def test_a_timeline_is_read_across_a_wrap_of_the_clock_and_launches_return_to_th
     def kernel(given):
         assert (given[formats.STEP], given[formats.CLUSTERS], given[formats.CAPACITY]) == (1, 1, 20)
         write(given[formats.TIMELINE], formats.HEADER, start, 5000, start + 1000, 5500, 2)
-        for closes, time in enumerate([start + 50, start + 250]):
-            at = given[formats.TIMELINE] + formats.HEADER.size + closes * formats.EDGE.size
-            write(at, formats.EDGE, closes, time & 0xFFFFFFFF)
+        clocks = [time & 0xFFFFFFFF for time in (start + 50, start + 250)]
+        write(given[formats.TIMELINE] + formats.HEADER.size, struct.Struct("<3I"), 0, *clocks)
 
     play(driver, timed, kernel)
     driver.calls.clear()
