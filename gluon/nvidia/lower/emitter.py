@@ -22,7 +22,7 @@ from gluon.layouts import gf2
 from gluon.layouts.access import Instruction, lanes, registers, vector_instructions
 from gluon.layouts.conversion import SharedMemory
 from gluon.nvidia.lower import global_memory, narrow_floats
-from gluon.nvidia.lower.asm import Asm, braces
+from gluon.nvidia.lower.asm import Asm, vector, braces
 from gluon.nvidia.ops.tensor_maps import TENSOR_MAP_BYTES
 from gluon.nvidia.plans.clusters import members
 from gluon.nvidia.plans.warps import CTA_BARRIER, WarpPlan
@@ -177,17 +177,14 @@ class NvidiaEmitter(Emitter):
         """Around the code of the workers, who belong to no partition between their tasks."""
         yield
 
-    def clock_from_thread(self, thread: int, earlier: Reg) -> Reg:
-        """One statement, or LLVM would hoist the comparisons out of loops, and hold a predicate for each."""
-        if not thread:
-            return Asm(self, ["i32"]).run("mov.u32 $0, %clock")[0]
-        asm = Asm(self, [earlier])
-        return asm.run(".reg .pred own", f"setp.ge.u32 own, {asm(self.thread)}, {thread}", "@own mov.u32 $0, %clock")[0]
+    def clock(self) -> Reg:
+        return Asm(self, ["i32"]).run("mov.u32 $0, %clock")[0]
 
-    def store_pair_if(self, condition: Reg, pointer: Reg, first: Reg, second: Reg) -> None:
+    def store_words_if(self, condition: Reg, pointer: Reg, words: Sequence[Reg]) -> None:
         """One statement, so that it splits no block."""
         asm = Asm(self)
-        asm.run(f"{asm.guard(condition)}st.global.v2.b32 {asm.address(pointer)}, {{{asm(first)}, {asm(second)}}}")
+        suffix, values = vector([*map(asm, words)])
+        asm.run(f"{asm.guard(condition)}st.global{suffix}.b32 {asm.address(pointer)}, {values}")
 
     def program_barrier(self) -> None:
         if not self.warps.regions:
