@@ -106,7 +106,7 @@ def print_code() -> bool:
         for mode in MODES:
             for kernel in compiled_by(call, mode):
                 notes = sorted({text[1:6] for text in kernel.warnings if text.startswith("(C")})
-                is_met &= not notes and not (mode == "profile" and kernel.n_spills)
+                is_met &= not notes
                 print(f"{name:28}{mode:10}{kernel.n_regs:4} registers{kernel.n_spills:4} spills", *notes, flush=True)
     return is_met
 

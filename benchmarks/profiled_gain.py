@@ -1,4 +1,4 @@
-"""The gain that docs/profiling.md shows: a matmul of 333 tokens, before and after its profile was read.
+"""The gain that docs/profiling.md shows: a matmul of 333 tokens, under an earlier tiling and the present one.
 
     python benchmarks/profiled_gain.py [before.svg]
 

@@ -2,7 +2,8 @@
 
 An edge only reads the clock. Those of a stretch without branches form a group, which is stored after its last edge,
 16 bytes at a time: a store at each edge would stall the next one for some 25 cycles. They go straight to global memory,
-so a kernel may fill shared memory. The threads that do not record start with a count past the capacity.
+so a kernel may fill shared memory. The warps that do not record start with a count past the capacity. All lanes keep
+the same count, so that addresses need no vector unit: an IMAD.WIDE in a loop of wgmmas slows it by 5%.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from gluon.ir.nodes import Op
 from gluon.ir.ops.probes import PEERS, edge, timeline
 from gluon_runtime.probes import formats
 
-_SILENT = 1 << 31  # in the count of a thread that does not record
+_SILENT = 1 << 31  # in the count of a warp that does not record
 
 
 @dataclass
@@ -63,17 +64,19 @@ def _timeline(e: Emitter, op: Op) -> None:
         table.partitions = list(dict.fromkeys(each.attrs["partition"] for each in ends))
     if op.attrs["opens"]:
         is_chosen, header, edges = _place(e, partition)
-        records, count = e.all_of(is_chosen, e.compare("eq", e.thread, 0)), e.variable("i32")
+        records, count = e.all_of(is_chosen, e.compare("eq", e.warp, 0)), e.variable("i32")
         e.recorders.append(Recorder(partition, edges, count))
         e.store(start := e.select(records, e.load("i32", count), i32(_SILENT)), count)
-        e.when(e.compare("eq", start, 0), lambda: _store_words(e, header, 0, e.cycles(), e.nanoseconds()))
+        e.when(
+            e.compare("eq", e.or_(start, e.thread), 0), lambda: _store_words(e, header, 0, e.cycles(), e.nanoseconds())
+        )
         return
     total = e.load("i32", e.recorders.pop().count)
 
     def close() -> None:
         _store_words(e, _place(e, partition)[1], 2, e.cycles(), e.nanoseconds(), e.resize(total, "i64"))
 
-    e.when(e.compare("ult", total, _SILENT), close)
+    e.when(e.and_(e.compare("ult", total, _SILENT), e.compare("eq", e.thread, 0)), close)
 
 
 @lowers(edge)
@@ -91,10 +94,8 @@ def _store_group(e: Emitter, recorder: Recorder) -> None:
     """The count goes on past the capacity, which tells the host how much was lost."""
     groups, count = e.unit.probes.groups, e.load("i32", recorder.count)
     e.store(e.add(count, len(recorder.group)), recorder.count)
-    fits, start = (
-        e.compare("ult", count, _capacity(e)),
-        e.advance(recorder.edges, e.resize(count, "i64"), formats.EDGE_BYTES),
-    )
+    fits = e.and_(e.compare("eq", e.thread, 0), e.compare("ult", count, _capacity(e)))
+    start = e.advance(recorder.edges, e.resize(e.mul(count, formats.EDGE_BYTES), "i64"))  # with no wide product
     words = [i32(len(groups)), *recorder.times]
     words += words[-1:] * (len(words) % 4 == 3)  # no store takes three
     for at in range(0, len(words), 4):

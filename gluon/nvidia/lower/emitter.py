@@ -22,7 +22,7 @@ from gluon.layouts import gf2
 from gluon.layouts.access import Instruction, lanes, registers, vector_instructions
 from gluon.layouts.conversion import SharedMemory
 from gluon.nvidia.lower import global_memory, narrow_floats
-from gluon.nvidia.lower.asm import Asm, vector, braces
+from gluon.nvidia.lower.asm import Asm, braces, vector
 from gluon.nvidia.ops.tensor_maps import TENSOR_MAP_BYTES
 from gluon.nvidia.plans.clusters import members
 from gluon.nvidia.plans.warps import CTA_BARRIER, WarpPlan
