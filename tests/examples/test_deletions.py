@@ -41,6 +41,7 @@ HARMLESS = {
     "gemm/amd: wait_group(0+1 #2",
     # Nothing is in flight. It only keeps arithmetic in its place.
     "flash/hopper_gradients: warpgroup_mma_wait(0+1 #3",
+    "flash/hopper_gradients: warpgroup_mma_wait(0+1 #6",
     # On AMD, `wait_group(0)` also covers copies that are in no group.
     "gemm/amd: cdna4.async_copy.commit_group() #1",
     "gemm/amd: cdna4.async_copy.commit_group() #2",

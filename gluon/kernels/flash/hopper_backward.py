@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import gluon
@@ -11,6 +12,7 @@ import gluon.language as gl
 from gluon.kernels import replays
 from gluon.kernels.arrays import empty, workspace
 from gluon.kernels.flash.descriptors import dense, describer
+from gluon.kernels.flash.divisors import divisor
 from gluon.kernels.flash.hopper_gradients import MERGED, Output, backward_kernel, merge_kernel
 from gluon.kernels.flash.hopper_key_tiles import ROWS, Sources, Tiling
 from gluon.kernels.flash.hopper_ledger import OPENED, PIECE, QUERIES, Grid, Ledger, closing_kernel, opening_kernel
@@ -24,10 +26,9 @@ from gluon.nvidia.hopper import TensorDescriptor
 BOX, FLAT = 256, gl.NVMMASharedLayout(0, 32)  # the sums go to TMA in rows of the most elements that it takes
 CLOSERS = 12  # programs of `closing_kernel` that share a multiprocessor
 MOST_ROUNDS = 8  # of tiles that are split, which bounds their workspace
-# Times in steps, from an H100: to turn to the next tile, to write and add a part's dK and dV, to start the kernel that
-# adds them, and for a spare warp to open a record.
-TURN, MERGE, MERGING, OPEN = 1, 7, 4, 4
-MIXED = 2
+# Costs in steps, fitted on an H100: to turn to the next tile, to write and add a part's dK and dV, to start the kernel
+# that adds them, and for a spare warp to open a record.
+TURN, MERGE, MERGING, OPEN = 1, 7, 4, 1.5
 
 
 def choose_tiling(problem: Problem) -> Tiling:
@@ -69,7 +70,7 @@ def choose_parts(problem: Problem, blocks: int, programs: int) -> int:
             steps = max(longest / parts, rounds * (average / parts + TURN) + average / parts / 4)
         return steps + (parts > 1) * (MERGING + rounds * MERGE)
 
-    most = min(MOST_ROUNDS * programs // blocks, problem.queries // QUERIES.value, 16)
+    most = min(MOST_ROUNDS * programs // blocks, int(longest), 16)
     return min(range(1, most + 1), key=time, default=1)
 
 
@@ -79,13 +80,16 @@ def choose_grid(problem: Problem, tiling: Tiling, programs: int) -> Grid:
     families, records = outer * heads, problem.group * query_blocks
     parts = choose_parts(problem, families * key_blocks, programs)
     tiles = key_blocks * parts
-    mixed = 1 if problem.right is None else max(min(math.ceil(MIXED * programs / tiles), families), 1)
+    in_round = min(gluon.cdiv(programs, tiles), families)  # more mixed families than these would not fit L2
+    mixed = 1 if problem.right is None else in_round
     # The spare warps open as many families as they can before the first of the mixed ones is dealt.
-    later = max(families - gluon.cdiv(programs, tiles), 0) * tiling.has_spares
+    # With few rounds of tiles, one that waits for them holds up the end.
+    has_time = tiling.has_spares and parts == 1 and families * key_blocks >= 3 * programs
+    later = families - in_round if has_time else 0
     time = max(later - (mixed - 1), 0) * key_blocks * (count_steps(problem)[1] + TURN)
     early = families - min(later, int(time / (OPEN * records)))
-    split = parts if parts > 1 else None
-    return Grid(problem.batches, problem.group, query_blocks, families, split, records, tiles, early, mixed)
+    split, sharing = parts if parts > 1 else None, divisor(1 if problem.mask_mod else problem.group)
+    return Grid(problem.batches, problem.group, sharing, query_blocks, families, split, records, tiles, early, mixed)
 
 
 class Launch(NamedTuple):
@@ -160,4 +164,6 @@ def backward(problem: Problem, device: Any) -> Callable | None:
     if not problem.aligned or problem.deterministic:
         return None
     tiling, programs = choose_tiling(problem), device.multiprocessors
-    return Launch(problem, tiling, choose_grid(problem, tiling, programs), programs)
+    grid = choose_grid(problem, tiling, programs)
+    # Storing the parts takes the spare warps' registers.
+    return Launch(problem, replace(tiling, has_spares=False) if grid.parts else tiling, grid, programs)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import gluon
 import gluon.language as gl
-from gluon.kernels.flash.hopper_key_tiles import NOWHERE, ROWS, Tiles, allocate_rings, load
+from gluon.kernels.flash.hopper_key_tiles import NOWHERE, ROWS, Tiles, allocate_rings, load, read
 from gluon.kernels.flash.hopper_keys import accumulator_columns
 from gluon.kernels.flash.hopper_ledger import (
     PIECE,
@@ -23,6 +23,7 @@ from gluon.kernels.flash.hopper_ledger import (
     anew,
     close_records,
     count_sums,
+    execute,
     in_fragments,
     open_records,
     pulled_back,
@@ -67,11 +68,12 @@ def scores_of(own, k, q):
 
 
 @gluon.jit
-def coordinates(own, products, block, INDEX: gl.constexpr):
-    """The first query and the rows from there, and the keys."""
+def coordinates(own, products, note, INDEX: gl.constexpr):
+    """The head, the first query and the rows from there, and the keys."""
+    head, block, _, _ = read(note)
     start = pulled_back(own.sequence, block * QUERIES, own.sequence.queries, QUERIES)
     first, rows = accumulator_columns(0, products)
-    return start + anew(first, own.column), rows, own.columns(INDEX, products.type.layout)[:, None]
+    return head, start + anew(first, own.column), rows, own.columns(INDEX, products.type.layout)[:, None]
 
 
 @gluon.jit
@@ -90,16 +92,16 @@ def completed(statistic, parts=()):
 
 
 @gluon.jit
-def differentiate_plain(own, k, v, slot, head, block, INDEX: gl.constexpr, MASKED: gl.constexpr):
+def differentiate_plain(own, k, v, slot, INDEX: gl.constexpr, MASKED: gl.constexpr):
     """Only the first part of each statistic is loaded before its wait: more would spill."""
-    q, do, statistics = slot.buffers
+    q, do, statistics, note = slot.buffers
     exponents, delta = statistics.index(0), statistics.index(1)
     products, dp = scores_of(own, k, q), product(v, do.permute([1, 0]))
     early = per_query(exponents, END=1)
     products = warpgroup_mma_wait(1, deps=[products])
     p = gl.exp2(products * own.sequence.factor - completed(exponents, early))
     if MASKED:
-        first, rows, columns = coordinates(own, products, block, INDEX)
+        head, first, rows, columns = coordinates(own, products, note, INDEX)
         p = gl.where(own.sequence.seeing(head, rows, columns, first), p, 0)
     early = per_query(delta, END=1)
     dp, p = warpgroup_mma_wait(0, deps=[dp, p])
@@ -108,12 +110,13 @@ def differentiate_plain(own, k, v, slot, head, block, INDEX: gl.constexpr, MASKE
 
 
 @gluon.jit
-def differentiate_changed(own, k, v, slot, head, block, INDEX: gl.constexpr, MASKED: gl.constexpr):
+def differentiate_changed(own, k, v, slot, INDEX: gl.constexpr, MASKED: gl.constexpr):
     """For scores that are more than products. They need the registers of dP, which so comes after them."""
-    sequence, (q, do, statistics) = own.sequence, slot.buffers
+    sequence, (q, do, statistics, note) = own.sequence, slot.buffers
     products = warpgroup_mma_wait(0, deps=[scores_of(own, k, q)])
-    (first, rows, columns), exponents = coordinates(own, products, block, INDEX), completed(statistics.index(0))
+    head, first, rows, columns = coordinates(own, products, note, INDEX)
     scores, slopes = sequence.scores_and_slopes(products, head, first + rows, columns)
+    exponents = completed(statistics.index(0))
     p = gl.exp2(scores * sequence.factor - exponents)
     if MASKED:
         p = gl.where(sequence.seeing(head, rows, columns, first), p, 0)
@@ -190,10 +193,10 @@ def help_with_dq(tiles, rings, reader, sums):
     while place[0] >= 0:
         own, (kv_slot, kv_ring) = tiles.at(place), kv_ring.wait()
         for turn in range(2):
-            for head in range(*own.heads()):
-                blocks, steps = own.visits(head, turn == 0)
+            for first in range(*own.walks()):
+                blocks, steps = own.steps(first, turn == 0)
                 for i in range(*steps):
-                    reader = adder.add(reader, kv_slot.buffer, own.record(head, blocks.rising(i)))
+                    reader = adder.add(reader, kv_slot.buffer, own.record(*own.visit(first, blocks, i)))
         kv_slot.release()
         tiles.report(own.family())
         place, places = tiles.take(places)
@@ -221,14 +224,17 @@ class Warpgroup:
         return reader
 
     @gluon.jit
-    def step(self, own, state, operands, head, block, MASKED: gl.constexpr):
+    def step(self, own, state, operands, MASKED: gl.constexpr):
         """A step that is not masked is never the first, so it can find the last one's dQ under its own products."""
         (ring, writer, behind, dk, dv), (k, v, whole_k) = state, operands
         OVERLAPS: gl.constexpr = self.adder is not None and not MASKED
         slot, ring = ring.wait()
-        p, ds = differentiate(own, k, v, slot, head, block, self.index, MASKED)
+        p, ds = differentiate(own, k, v, slot, self.index, MASKED)
         operand: gl.constexpr = gl.DotOperandLayout(0, dk.type.layout, 2)
         p_operand, ds_operand = gl.convert_layout(p, operand), gl.convert_layout(ds, operand)
+        if OVERLAPS and not own.tiling.has_spares:  # ptxas would start dQ beside these variants' softmax, and spill
+            p_operand, ds_operand = warpgroup_mma_wait(0, deps=[p_operand, ds_operand])
+            execute("pmevent 0")
         if OVERLAPS:
             share, last, reader = self.adder.start(behind[0], whole_k)
         dv = warpgroup_mma(p_operand, slot.buffers[1], dv, is_async=True)
@@ -239,9 +245,10 @@ class Warpgroup:
             last.release()
             self.adder.send(share, behind[1])
         dk, dv, _, _ = warpgroup_mma_wait(0, deps=[dk, dv, p_operand, ds_operand])
+        record = read(slot.buffers[3])[2]
         slot.release()
         if self.adder is not None:
-            behind = reader if OVERLAPS else self.catch_up(behind, whole_k), own.record(head, block)
+            behind = reader if OVERLAPS else self.catch_up(behind, whole_k), record
         return ring, writer, behind, dk, dv
 
     @gluon.jit
@@ -259,10 +266,9 @@ class Warpgroup:
         v = v.load(gl.DotOperandLayout(0, mma_layout(QUERIES, 4), 2)) if own.tiling.held > 1 else v
         state = *state, zeros(k.shape[1]), zeros(v.shape[1])
         for MASKED in (True, False):  # outermost, so that the loops do not hold each other's addresses in registers
-            for head in range(*own.heads()):
-                blocks, steps = own.visits(head, MASKED)
-                for i in range(*steps):
-                    state = self.step(own, state, (k, v, kv_slot.buffer), head, blocks.rising(i), MASKED)
+            for first in range(*own.walks()):
+                for _ in range(*own.steps(first, MASKED)[1]):
+                    state = self.step(own, state, (k, v, kv_slot.buffer), MASKED)
         ring, writer, behind, dk, dv = state
         store(own, outputs[1], staging, dv, self.index)
         if self.adder is not None:
@@ -291,18 +297,18 @@ class Warpgroup:
 
 
 @gluon.jit
-def wide_step(own, state, kv, buffers, ledger, head, block, MASKED: gl.constexpr):
+def wide_step(own, state, kv, buffers, ledger, MASKED: gl.constexpr):
     """Each warpgroup needs all of P and dS. No buffer for dQ fits, so the threads add it."""
     (ring, dk, dv), (k, v), (p_buffer, ds_buffer) = state, kv, buffers
     slot, ring = ring.wait()
-    p, ds = differentiate(own, k, v, slot, head, block, 0, MASKED)
+    p, ds = differentiate(own, k, v, slot, 0, MASKED)
     ds_buffer.store(ds)
     p_buffer.store(p)
     fence_async_shared()
     share = product(ds_buffer.permute([1, 0]), k)
     dv = warpgroup_mma(p_buffer, slot.buffers[1], dv, is_async=True)
     dk = warpgroup_mma(ds_buffer, slot.buffers[0], dk, is_async=True)
-    share, record = in_fragments(warpgroup_mma_wait(2, deps=[share])), own.record(head, block)
+    share, record = in_fragments(warpgroup_mma_wait(2, deps=[share])), read(slot.buffers[3])[2]
     offsets = gl.arange(0, share.numel, share.type.layout)
     mask = own.sequence.rules.listing is None or record < NOWHERE
     if count_sums(ledger.dq.form) < share.numel:
@@ -324,10 +330,9 @@ def compute_wide(tiles, rings, ledger, outputs):
         k, v = kv_slot.buffers
         state = ring, zeros(k.shape[1]), zeros(v.shape[1])
         for MASKED in (True, False):
-            for head in range(*own.heads()):
-                blocks, steps = own.visits(head, MASKED)
-                for i in range(*steps):
-                    state = wide_step(own, state, (k, v), buffers, ledger, head, blocks.rising(i), MASKED)
+            for first in range(*own.walks()):
+                for _ in range(*own.steps(first, MASKED)[1]):
+                    state = wide_step(own, state, (k, v), buffers, ledger, MASKED)
         ring, dk, dv = state
         store(own, outputs[0], k, dk * own.sequence.true_scale(), 0)
         store(own, outputs[1], v, dv, 0)

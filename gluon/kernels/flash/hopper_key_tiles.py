@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import gluon
 import gluon.language as gl
+from gluon.kernels.flash.divisors import divide
 from gluon.kernels.flash.hopper_ledger import (
     FINISHED,
     NEXT_TILE,
@@ -23,6 +24,7 @@ from gluon.kernels.flash.hopper_ledger import (
     execute,
     pulled_back,
 )
+from gluon.kernels.flash.hopper_tiles import everywhere
 from gluon.kernels.flash.padding import first_block, owner_of
 from gluon.kernels.flash.sequence import Sequence
 from gluon.language.nvidia.hopper import tma
@@ -97,18 +99,30 @@ class Keys:
         return self.sequence.k_outer * (self.sequence.rules.settings.heads // self.grid.group) + self.head
 
     @gluon.jit
-    def heads(self):
-        return self.head * self.grid.group, (self.head + 1) * self.grid.group
+    def walks(self):
+        """The first head of each walk. All heads of a group share one, unless each has its list of blocks."""
+        first = self.head * self.grid.group
+        return first, first + (1 if self.sequence.rules.listing is None else self.grid.group)
 
     @gluon.jit
-    def visits(self, head, is_masked):
-        """The blocks of queries, and the range of those that take the mask, or of the others."""
-        blocks = self.sequence.query_blocks(head, self.column, QUERIES, self.tiling.keys)
-        first, end = 0, blocks.count
+    def steps(self, first_head, is_masked):
+        """A walk's blocks of queries, and the range of this part's steps that take the mask, or of the others."""
+        blocks = self.sequence.query_blocks(first_head, self.column, QUERIES, self.tiling.keys)
+        masked, end = blocks.masked * self.grid.sharing.value, blocks.count * self.grid.sharing.value
         if self.grid.parts is not None:
-            first, end = [part * blocks.count // self.grid.parts for part in (self.part, self.part + 1)]
-        masked = gl.where(self.is_whole(), min(max(blocks.masked, first + self.tiling.lags), end), end)
-        return blocks, (gl.where(is_masked, first, masked), gl.where(is_masked, masked, end))
+            masked, end = [gl.cdiv(count - self.part, self.grid.parts) for count in (masked, end)]
+        masked = gl.where(self.is_whole(), min(max(masked, int(self.tiling.lags)), end), end)
+        return blocks, (gl.where(is_masked, 0, masked), gl.where(is_masked, masked, end))
+
+    @gluon.jit
+    def visit(self, first_head, blocks, step):
+        """The head and the block.
+
+        Heads and parts take turns at a block. Causal tiles that go up from their diagonals lie a group's worth of
+        steps apart, which is too much for L2. So with groups they all go down from the last block, together.
+        """
+        i, head = divide(step if self.grid.parts is None else step * self.grid.parts + self.part, self.grid.sharing)
+        return first_head + head, gl.where(self.grid.group == 1, blocks.rising(i), blocks.at(i))
 
     @gluon.jit
     def record(self, head, block):
@@ -134,10 +148,22 @@ class Keys:
         return self.column + self.tiling.keys <= self.sequence.keys
 
 
-@gluon.constexpr_function
-def everywhere(warps):
-    """Every thread holds all numbers of a place."""
-    return gl.BlockedLayout([4], [32], [warps], [0])
+@gluon.jit
+def allocate_notes(stages: gl.constexpr):
+    """A note is four numbers from the loading warp."""
+    return gl.allocate_shared_memory(gl.int32, [stages, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def write(note, a, b, c, d):
+    i = gl.arange(0, 4, everywhere(1))
+    note.store(gl.where(i < 2, gl.where(i == 0, a, b), gl.where(i == 2, c, d)))
+
+
+@gluon.jit
+def read(note):
+    numbers = note.load(everywhere(gl.num_warps()))
+    return numbers[0], numbers[1], numbers[2], numbers[3]
 
 
 @gluon.aggregate
@@ -170,8 +196,7 @@ class Tiles:
         batch, head = gl.where(tile < grid.tiles, batch, -1), family % heads
 
         slot, ring = ring.acquire()
-        i = gl.arange(0, 4, everywhere(1))
-        slot.buffer.store(gl.where(i < 2, gl.where(i == 0, batch, head), gl.where(i == 2, column, part)))
+        write(slot.buffer, batch, head, column, part)
         slot.commit()
         return (batch, head, column, part), ring
 
@@ -179,9 +204,9 @@ class Tiles:
     def take(self, ring):
         """The batch is negative after the last tile."""
         slot, ring = ring.wait()
-        numbers = slot.buffer.load(everywhere(gl.num_warps()))
+        place = read(slot.buffer)
         slot.release()
-        return (numbers[0], numbers[1], numbers[2], numbers[3]), ring
+        return place, ring
 
     @gluon.jit
     def report(self, family):
@@ -218,6 +243,7 @@ def load_queries(own, ring, sources, head, block):
     if sequence.rules.listing is not None:  # a list may name blocks past the end
         first = gl.where(block * QUERIES < sequence.queries, first, -QUERIES)
     slot, ring = ring.acquire()
+    write(slot.buffers[3], head, block, own.record(head, block), 0)
     slot.commit()
     for source, buffer in zip((sources.q, sources.do), slot.buffers):
         tma.async_load(source, corner(source, sequence.q_outer, head, sequence.q_start, first), slot.full, buffer)
@@ -236,21 +262,21 @@ def load(tiles, rings, sources):
             execute("fence.proxy.async.global")  # threads have written what TMA reads and adds to
         kv_ring = load_keys(own, kv_ring, sources)
         for turn in range(2):
-            for head in range(*own.heads()):
-                blocks, steps = own.visits(head, turn == 0)
+            for first in range(*own.walks()):
+                blocks, steps = own.steps(first, turn == 0)
                 for i in range(*steps):
-                    ring = load_queries(own, ring, sources, head, blocks.rising(i))
+                    ring = load_queries(own, ring, sources, *own.visit(first, blocks, i))
         place, places = tiles.deal(places)
 
 
 @gluon.jit
 def allocate_rings(sources, T: gl.constexpr):
-    """For the places, for K and V, and for Q, dO and the statistics."""
+    """For the places; for K and V; and for Q, dO, the statistics and a note of the head, the block and the record."""
     READERS: gl.constexpr = 12 if T.has_helper else 8
-    places = gl.allocate_shared_memory(gl.int32, [2, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    STAGES: gl.constexpr = 3 if T.width == 64 else 2
     kv_ring = Channel.allocate(2 if T.has_helper else 1, [sources.k, sources.v], READERS)
-    return (
-        Channel.over([places], READERS),
-        kv_ring,
-        Channel.allocate(3 if T.width == 64 else 2, [sources.q, sources.do, sources.statistics], 8),
-    )
+    q, do, statistics = streamed = sources.q, sources.do, sources.statistics
+    buffers = [gl.allocate_shared_memory(x.dtype, [STAGES, *x.block_shape[-2:]], x.layout) for x in streamed]
+    BYTES: gl.constexpr = q.block_type.nbytes + do.block_type.nbytes + statistics.block_type.nbytes
+    ring = Channel.over([*buffers, allocate_notes(STAGES)], 8, BYTES)
+    return Channel.over([allocate_notes(2)], READERS), kv_ring, ring

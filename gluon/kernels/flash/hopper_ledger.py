@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import gluon
 import gluon.language as gl
+from gluon.kernels.flash.divisors import Divisor
 from gluon.kernels.flash.padding import owner_of
 from gluon.kernels.flash.rows import row_pointers
 from gluon.kernels.flash.sequence import Sequence
@@ -34,6 +35,7 @@ NEXT_TILE, NEXT_OPEN, NEXT_CLOSE, OPENED, FINISHED = map(gl.constexpr, range(5))
 class Grid(NamedTuple):
     batches: int
     group: int  # query heads that share a head of k
+    sharing: Divisor  # how many of those share a walk over the queries
     query_blocks: int  # under one outer index and head
     families: int
     parts: int | None  # into which the queries of a block of keys are split
@@ -84,7 +86,7 @@ def execute(instruction: gl.constexpr):
 @gluon.jit
 def await_count(counter, count):
     """It naps between looks, since a wait may last for a whole tile."""
-    while gl.atomic_load(counter) != count:
+    while gl.atomic_load(counter) < count:
         execute("nanosleep.u32 1000")
 
 
