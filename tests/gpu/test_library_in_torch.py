@@ -132,10 +132,11 @@ def test_calls_on_two_streams_overlap_and_never_wait():
         (block_inputs(300), normal(300, 128), integers(*starts[1:]), normal(1, 1, 8, 128), normal(1, 9000, 2, 128))
         for _ in streams
     ]
-    for stream, job in zip(streams, jobs):  # compiles, and fills each stream's pool of memory
+    alone = []
+    for stream, job in zip(streams, jobs):  # this also compiles, and fills each stream's pool of memory
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            work(*job)
+            alone.append(torch.utils._pytree.tree_map(torch.Tensor.cpu, work(*job)))
     torch.cuda._sleep(1 << 30)  # both streams start when this ends
     gate, found = torch.cuda.current_stream().record_event(), []
     for stream, job in zip(streams, jobs):
@@ -144,8 +145,10 @@ def test_calls_on_two_streams_overlap_and_never_wait():
             found.append(work(*job))
     assert not gate.query()
     torch.cuda.synchronize()
-    for (results, out), (inputs, gradient, _, q, cache) in zip(found, jobs):
-        assert_close_as_torch(results, partial(plain_block, starts=starts), inputs, gradient)
+    for ((result, *gradients), out), ((same, *others), _), (*_, q, cache) in zip(found, alone, jobs):
+        assert torch.equal(result.cpu(), same)
+        for ours, other in zip(gradients, others):  # the order of dQ's sums varies, which changes some roundings
+            assert (ours.cpu() - other).abs().max() <= 2 * torch.finfo(other.dtype).eps * other.abs().max().clamp(min=1)
         assert_close_as_torch([out], plain_attention, [q, cache, cache])
 
 
