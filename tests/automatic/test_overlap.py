@@ -115,6 +115,19 @@ def test_a_loop_that_only_reads_keeps_its_next_tiles_in_registers():
 
 
 @jit
+def merged(parts, weights, out, n):
+    at, total = gl.arange(0, 128), gl.zeros([128], gl.float32)
+    for i in range(n):
+        total += gl.load(parts + i * 128 + at) * gl.exp(gl.load(weights + i))
+    gl.store(out + at, total)
+
+
+def test_a_short_loop_is_left_to_the_assembler():
+    compiled = gluon.compile(merged, ["*bf16:16", "*fp32:16", "*fp32:16", "i32"], target="sm_90")
+    assert "fetched" not in str(compiled.report())
+
+
+@jit
 def recurrence(old, new, n):
     at = gl.arange(0, 128)
     for i in range(n):

@@ -23,11 +23,11 @@ from gluon.passes.analysis.arrays import Arrays
 from gluon.passes.analysis.axis import Axes
 from gluon.passes.analysis.vectors import Facts
 from gluon.passes.stages.ahead import Ahead, addressing_of, find_addressing
-from gluon.passes.stages.registers import prefetch_in_levels, within
+from gluon.passes.stages.registers import prefetch_in_levels, registers_of, within
 from gluon.passes.stages.rings import noted
 from gluon.passes.stages.selection import Selection, stages_of
 
-_REGISTERS = 256  # of a thread
+_REGISTERS, _ONE_VECTOR = 256, 4  # of a thread
 _FOR_TILES, _AHEAD = 13 / 16, 5 / 16  # of its registers: for all tiles, and for the next iteration's
 
 
@@ -44,11 +44,21 @@ def start_loads_early(module: Module, backend: Backend, options: Options) -> Non
     most = min(options.maxnreg or _REGISTERS, 2048 // module.num_warps, _REGISTERS)
     rewriter, site = Rewriter(), function_site(module, function, backend.target)
     for loop in rewriter.walk(function.body):
-        if loop in chosen and cached.isdisjoint(chosen[loop][0]):
+        if loop not in chosen or _is_batched(loop, chosen[loop][0], facts):
+            continue
+        if cached.isdisjoint(chosen[loop][0]):
             registers = int(min(most * _AHEAD, most * _FOR_TILES - _working_registers(loop)))
             _stream(Builder(rewriter.block, site, loop.location), loop, *chosen[loop], facts, registers)
-        elif loop in chosen and loop is loops[-1]:
+        elif loop is loops[-1]:
             _spare_caches(loop, cached)
+
+
+def _is_batched(loop: Op, loads: list[Op], facts: Facts) -> bool:
+    """ptxas unrolls a short loop that counts in ones, and then has the loads of several iterations in flight."""
+    is_plain = all(op.kind is ops.load or is_pure(op) for op in loop.regions[0].ops[:-1])
+    trades = any(op.kind in (ops.convert_layout, ops.gather) for op in loop.regions[0].ops)
+    is_short = all(registers_of(load, facts) <= _ONE_VECTOR for load in loads)
+    return is_plain and is_short and not trades and ops.constant_of(loop.operands[2]) == 1
 
 
 def _spare_caches(last: Op, cached: set[Op]) -> None:
