@@ -46,7 +46,7 @@ def test_a_weight_that_stands_out_is_not_rounded(queries, size, dtype, launches)
     products = q[0, :, 0].astype("float64") @ k[0, :, 0].astype("float64").T * size**-0.5
     weights = np.exp(products - products.max(1, keepdims=True))
     want = weights @ v[0, :, 0].astype("float64") / weights.sum(1, keepdims=True)
-    assert (out[0, 16:48, 0] == want[16:48].astype(dtype)).mean() > 0.97  # with rounded weights, a fifth differ
+    assert (out[0, 16:48, 0] == want[16:48].astype(dtype)).mean() > 0.97  # with rounded weights, over a quarter differ
 
 
 @pytest.mark.target("sm_90")
