@@ -1,4 +1,4 @@
-"""What only Hopper's forward pass does: its lazy softmax, its order of tiles, and its rule."""
+"""What only Hopper's forward pass does: its softmax, its order of tiles, and its rule."""
 
 import numpy as np
 import pytest
@@ -37,7 +37,7 @@ def with_outliers(queries, size, dtype, scores):
     [on("sm_90", 70, 64, "bfloat16", quick=True), on("sm_90", 180, 72, "float16"), on("sm_90", 128, 256, "float16")],
 )
 def test_a_weight_that_stands_out_is_not_rounded(queries, size, dtype, launches):
-    """In the first warp nothing stands out, in the next two P holds the weights, and in the fourth they overflow."""
+    """Nothing stands out in the first warp. In the others a late key raises the maximum, in the fourth by far."""
     scores = np.concatenate([np.zeros(16), np.linspace(11, 12.5, 32), np.geomspace(5, 500, 16)])
     q, k, v = with_outliers(queries, size, dtype, scores)
     v[0, np.arange(1100) % 97 != 5] = 0
@@ -47,14 +47,6 @@ def test_a_weight_that_stands_out_is_not_rounded(queries, size, dtype, launches)
     weights = np.exp(products - products.max(1, keepdims=True))
     want = weights @ v[0, :, 0].astype("float64") / weights.sum(1, keepdims=True)
     assert (out[0, 16:48, 0] == want[16:48].astype(dtype)).mean() > 0.97  # with rounded weights, over a quarter differ
-
-
-@pytest.mark.target("sm_90")
-def test_long_rows_that_are_not_flat(launches):
-    """Only those of the second warpgroup are flat, so the two run different loops."""
-    q, k, v = normal(0, "bfloat16", (1, 70, 1, 64), *[(1, 1100, 1, 64)] * 2)
-    q[:, :64] *= 4
-    assert_accurate(flash_attn_func(q, k, v, return_softmax_lse=True), q, k, v)
 
 
 @pytest.mark.slow

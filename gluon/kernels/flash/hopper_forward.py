@@ -21,8 +21,6 @@ from gluon.language.nvidia.ampere import async_copy
 from gluon.language.nvidia.hopper import fence_async_shared, named_barrier, tma, warpgroup_mma, warpgroup_mma_wait
 from gluon.pipeline import Channel
 
-LONG_ROW = gl.constexpr(1024)  # keys; in shorter rows, some weight stands out in nearly every block
-SAMPLE = gl.constexpr(256)  # keys, which tell whether a tile's rows are flat
 # The shuffle tells the assembler that all lanes have the same number.
 WARPGROUP = gl.constexpr("mov.u32 $0, %tid.x; shr.u32 $0, $0, 7; shfl.sync.idx.b32 $0, $0, 0, 31, -1;")
 
@@ -76,10 +74,9 @@ class Warpgroup:
 
     tiling: gl.constexpr
     index: gl.tensor
-    # Its own buffers, or None: for the output, for a block of V in fp16, and for `is_flat`.
+    # Its own buffers, or None: for the output, and for a block of V in fp16.
     staging: Any
     widened: Any
-    totals: Any
 
     @gluon.jit
     def take_turn(self):
@@ -181,51 +178,13 @@ class Warpgroup:
         return rings, softmax, p, out
 
     @gluon.jit
-    def lazy_steps(self, state, q, tile, i):
-        """Revisions stand outside the inner loop, as a jump over them would cost each block a cache miss."""
-        T: gl.constexpr = self.tiling
-        (rings, softmax, p, out), factor = state, tile.sequence.factor
-        limit = gl.full_like(softmax.peak, 2**T.lift)
-        while i < tile.end:
-            limit = softmax.limit(limit, (i - tile.first) * T.keys, (tile.end - tile.first) * T.keys)
-            scores = gl.zeros([ROWS, T.keys], gl.float32, mma_layout(T.keys, T.itemsize))
-            before, goes_on, stands_out = softmax, True, False
-            while goes_on:
-                column, i = tile.column(i), i + 1
-                products, pending, v_slot, rings = self.multiply(q, rings, p, out)
-                before, scores = softmax, self.scores(products, tile, column, MASKED=False)
-                out, _ = warpgroup_mma_wait(0, deps=[pending, p])
-                v_slot.release()
-                softmax, p, stands_out = softmax.attempt(scores, factor, limit)
-                goes_on = (i < tile.end) & ~stands_out
-            if stands_out:
-                softmax, p, decay, limit = before.revision(softmax, p, scores, factor, limit)
-                out *= for_rows(decay, out)
-        return rings, softmax, p, out
-
-    @gluon.jit
-    def whole_blocks(self, state, q, tile, i):
-        """Long rows go on lazily if a sample shows them to be flat. Otherwise a second round takes the rest."""
-        N: gl.constexpr = self.tiling.keys
-        is_long = (tile.end - tile.first) * N >= LONG_ROW
-        stop = gl.where(is_long, max(i, tile.first + gl.cdiv(SAMPLE, N)), tile.end)
-        while i < tile.end:
-            state, i, stop = self.steps(state, q, tile, i, stop, MASKED=False), stop, tile.end
-            if i < tile.end and state[1].is_flat(self.totals, (i - tile.first) * N):
-                state, i = self.lazy_steps(state, q, tile, i), tile.end
-        return state
-
-    @gluon.jit
     def later_blocks(self, state, q, tile):
         T: gl.constexpr = self.tiling
         whole = tile.first + 1
         if T.several_masks:
             state = self.steps(state, q, tile, whole, min(tile.blocks.masked, tile.end), MASKED=True)
             whole = max(whole, tile.blocks.masked)
-        if T.is_lazy:
-            return self.whole_blocks(state, q, tile, whole)
-        else:
-            return self.steps(state, q, tile, whole, tile.end, MASKED=False)
+        return self.steps(state, q, tile, whole, tile.end, MASKED=False)
 
     @gluon.jit
     def store_blocks(self, o, tile, result):
@@ -338,7 +297,6 @@ def forward_kernel(q, k, v, outputs, rules, grid, counter, T: gl.constexpr):
     buffers = (
         None if o is None else for_each_warpgroup(o.dtype, (ROWS, T.piece), o.layout, T),
         for_each_warpgroup(gl.float16, (T.keys, T.value_width), hopper_fp8.WIDENED, T) if T.widens else None,
-        for_each_warpgroup(gl.float32, (ROWS,), gl.SwizzledSharedLayout(1, 1, 1, [0]), T) if T.is_lazy else None,
     )
     hopper.grid_dependency_wait()
     hopper.launch_dependents()

@@ -34,7 +34,6 @@ class Tiling(NamedTuple):
     box: int = 0  # keys that one TMA copy loads
     pulls_back: bool = False  # see hopper_keys.py
     several_masks: bool = True  # whether a block other than a tile's first may need the mask
-    is_lazy: bool = False  # whether long rows `attempt` their softmax; see hopper_softmax.py
     reads_once: bool = False  # whether only one tile reads each key
     loader_registers: int = 40
 
@@ -62,23 +61,13 @@ class Tiling(NamedTuple):
     @property
     def lift(self) -> int:
         """In e4m3 the peak gets the weight `2 ** lift`, or most weights would be subnormal."""
-        return 5 if self.p_itemsize == 1 else 0
-
-    @property
-    def largest_weight(self) -> float:
-        """That of e4m3 or of fp16."""
-        return 448.0 if self.p_itemsize == 1 else 65504.0
+        return 8 if self.p_itemsize == 1 else 0
 
     @property
     def worker_registers(self) -> tuple[int, ...]:
         if self.warpgroups == 3:
             return 160, 160, 32
         return (*[(504 - self.loader_registers) // 2] * (self.warpgroups - 1), self.loader_registers)
-
-    @property
-    def is_crowded(self) -> bool:
-        """Whether a third warpgroup, or a loader of many boxes, leaves the warpgroups few registers."""
-        return self.warpgroups == 3 or self.loader_registers > 40
 
     @property
     def shared_memory(self) -> int:
@@ -216,7 +205,6 @@ def choose_buffers(problem: Problem, tiling: Tiling, parts: int) -> Tiling:
         box=box,
         pulls_back=(problem.packed or problem.cached) and tiling.p_itemsize == 2,
         several_masks=not is_plain or problem.right is not None and bool(tiling.keys % tiling.rows),
-        is_lazy=tiling.warpgroups > 1 and tiling.keys not in SHORT_BLOCKS,
         reads_once=tiling.warpgroups == 1 and tiling.group == problem.group,
         loader_registers=24 if is_plain and parts == 1 else 56 if box < tiling.keys else 40,
     )
