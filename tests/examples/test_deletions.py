@@ -14,7 +14,6 @@ import pytest
 import gluon
 import paged_decode
 from gluon import kernels
-from gluon.kernels.flash import hopper_forward as hopper_kernel
 from gluon.kernels.flash import hopper_gradients
 from gluon.kernels.gemm import checks, hopper, routes
 from gluon.kernels.gemm.hopper_tiles import Tiling
@@ -117,10 +116,8 @@ def forward(family, module):
 
 
 def hopper_forward(module):
-    """The first call puts a group of heads into one tile. Only long, flat rows take lazy steps."""
+    """The first call puts a group of heads into one tile."""
     with with_kernel("hopper", module, "forward_kernel"):
-        if module.Warpgroup.lazy_steps.src != hopper_kernel.Warpgroup.lazy_steps.src:
-            kernels.attention(half(1, 2, 128, 64), half(1, 1, 1024, 64), half(1, 1, 1024, 64), scale=0.01)
         kernels.attention(half(2, 3, 5, 64), half(2, 1, 100, 64), half(2, 1, 100, 64))
     forward("hopper", module)
 

@@ -40,9 +40,10 @@ def choose_tiling(problem: Problem) -> Tiling:
         return Tiling(64, 256, 256 if problem.value_size > 128 else 128, depth)
     if size > 64:
         # With 128 keys, the registers hold one change of the scores, and no user's mask beside packed sequences.
+        # Packed sequences also need those that the spare warps would take.
         changes = sum(map(bool, (problem.softcap, problem.alibi, problem.score_mod)))
         is_crowded = changes > 1 or (problem.packed and problem.mask_mod is not None)
-        return Tiling(64 if is_crowded else 128, 128, 128, depth, has_spares)
+        return Tiling(64 if is_crowded else 128, 128, 128, depth, has_spares and not problem.packed)
     if is_users:
         return Tiling(128, 64, 64, 64)
     return Tiling(128, 64, 64, 64, has_spares, has_helper=True, held=1 if problem.changes_scores else 2)
