@@ -152,7 +152,7 @@ RUNS = {
     "flash/hopper_forward": ("sm_90", hopper_forward),
     "flash/hopper_gradients": ("sm_90", backward),
     "split_matmul": ("sm_90", main),
-    "flash/decode": ("sm_90", decode),
+    "flash/decode": ("sm_80", decode),
     "ampere_matmul": ("sm_80", matmul),
     "gemm/blackwell": ("sm_100", family),
     "flash/blackwell": ("sm_100", partial(forward, "blackwell")),
