@@ -4,23 +4,8 @@ from itertools import pairwise
 
 import pytest
 
-import gluon
 from gluon.kernels import grouped_matmul, matmul, pack_int4
-
-torch = pytest.importorskip("torch")
-if not torch.cuda.is_available():
-    pytest.skip("needs a GPU", allow_module_level=True)
-
-
-@pytest.fixture(autouse=True)
-def gpu():
-    torch.manual_seed(0)
-    with gluon.device(gluon.device_of(torch.empty(1, device="cuda"))):
-        yield
-
-
-def signs(*shape):
-    return torch.randint(-1, 2, shape, device="cuda").half()
+from support.in_torch import gpu, signs, torch  # noqa: F401
 
 
 def exact(a, b):

@@ -13,7 +13,6 @@ from gluon.ir import ops
 from gluon.ir.nodes import Function, Op
 from gluon.layouts.base import DistributedLayout
 from gluon.passes.analysis.arrays import Arrays
-from gluon.passes.analysis.axis import Axes
 from gluon.passes.layout.costs import Access
 from gluon.passes.layout.webs import Webs
 
@@ -26,8 +25,8 @@ def unify(function: Function, webs: Webs) -> None:
     ]
     if not suspects:
         return
-    arrays, axes = Arrays(function), Axes(function).run(function)
-    found = {op: Access(op, webs.sites[op.operands[0]], axes) for op in suspects}
+    arrays = Arrays(function)
+    found = {op: Access(op, webs.sites[op.operands[0]], webs.axes) for op in suspects}
     keyed = [((array, x.shape, x.dim), op) for op, x in found.items() for array in arrays.of(op) or op.operands[:1]]
     for group in _unordered(layouts, keyed):
         widest = max((found[op] for op in group), key=lambda access: access.vector)

@@ -117,7 +117,7 @@ class Webs:
         given = [(op.operands[0], op.result) for op in copies] + [(op.result, op.operands[0]) for op in copies]
         wishes: list[Wish] = [(op.result, product.acc) for op, product in self.products.items()]
         self._spread(wishes + [(value, other.type.layout) for value, other in given if is_open(value) > is_open(other)])
-        axes = Axes(self._function).run(self._function)
+        axes = self.axes = Axes(self._function).run(self._function)
         found = {op: Access(op, site, axes) for op, site in self._ops if is_access(op) and is_open(op.operands[0])}
         self._decide_operands(found)
         self._decide_rest(found)
